@@ -22,6 +22,7 @@ from .scoreboard import Score, score_of
 STYLE: dict[str, Any] = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9, "pdf.fonttype": 42}
 # As in the study's Figure 7.
 _LOSS_LIMIT = 1e5
+_DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 7, "markeredgewidth": 1.8, "linestyle": "", "zorder": 3}
 
 
 def heat_map(title: str, board: Mapping[str, Mapping[str, Score]]) -> Figure:
@@ -47,18 +48,20 @@ def heat_map(title: str, board: Mapping[str, Mapping[str, Score]]) -> Figure:
 def learning_curves(title: str, block: Sequence[Result], panel: str, line: str, *, loss: bool = False) -> Figure:
     """A panel for each value of one setting and a line for each of another; the band spans the seeds."""
     figure, each = panels(title, by(block, panel), "round", "test loss" if loss else "test accuracy, %")
-    styles = _line_styles(figure, block, line)
+    diverged = [Line2D([], [], color="0.3", label="diverged", **_DIVERGED)]
+    styles = _line_styles(figure, block, line, diverged if any(result.diverged for result in block) else [])
+    column = 2 if loss else 1
     for axes, results in each:
         for value, seeds in by(results, line).items():
+            for last in (result.curve[-1] for result in seeds if result.diverged and len(result.curve)):
+                axes.plot(last[0], min(last[column], _LOSS_LIMIT), color=styles[value]["color"], **_DIVERGED)
             if curves := [result.curve for result in seeds if len(result.curve)]:
                 rounds = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
                 values = np.array(
-                    [
-                        np.interp(rounds, c[:, 0], c[:, 2 if loss else 1].clip(max=_LOSS_LIMIT), right=np.nan)
-                        for c in curves
-                    ]
+                    [np.interp(rounds, c[:, 0], c[:, column].clip(max=_LOSS_LIMIT), right=np.nan) for c in curves]
                 )
-                axes.plot(rounds, np.nanmean(values, 0), marker="o" if len(rounds) == 1 else "", **styles[value])
+                lone_point = len(rounds) == 1 and not all(result.diverged for result in seeds)
+                axes.plot(rounds, np.nanmean(values, 0), marker="o" if lone_point else "", **styles[value])
                 axes.fill_between(
                     rounds,
                     np.nanmin(values, 0),
@@ -177,15 +180,18 @@ def _label(figure: Figure, title: str, across: str, up: str) -> None:
     figure.supylabel(up, size=9)
 
 
-def _line_styles(figure: Figure, block: Sequence[Result], setting: str) -> dict[Any, dict[str, Any]]:
+def _line_styles(
+    figure: Figure, block: Sequence[Result], setting: str, marks: Sequence[Line2D] = ()
+) -> dict[Any, dict[str, Any]]:
     """A colour and a dash for each value, so that lines which coincide stay visible; and their legend."""
     dashes = ["-", "--", "-.", ":"]
     styles = {
         value: {"color": f"C{index % 10}", "linestyle": dashes[index % 4], "linewidth": 1.3}
         for index, value in enumerate(by(block, setting))
     }
-    handles = [Line2D([], [], **style) for style in styles.values()]
-    figure.legend(handles, [str(value) for value in styles], title=setting, loc="outside right center", frameon=False)
+    handles = [*(Line2D([], [], **style) for style in styles.values()), *marks]
+    labels = [*map(str, styles), *(str(mark.get_label()) for mark in marks)]
+    figure.legend(handles, labels, title=setting, loc="outside right center", frameon=False)
     return styles
 
 

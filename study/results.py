@@ -46,6 +46,10 @@ class Result:
         return None if self.summary.get("accuracy") is None else 100 * self.summary["accuracy"]
 
     @property
+    def diverged(self) -> bool:
+        return bool(self.summary.get("diverged"))
+
+    @property
     def attackers(self) -> int:
         return 0 if self.config.attack == "none" else self.config.byzantine
 

@@ -11,6 +11,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.sources import preset_names, read_source
+from hedgerow.study.figures import learning_curves
 from hedgerow.study.grid import SWEEP_PRESETS, read_sweep
 from hedgerow.study.manifest import add_to_manifest, cell_path
 from hedgerow.study.published import KEYS, published
@@ -92,6 +93,16 @@ def test_failed_and_diverged_cells_stop_no_other_and_finished_ones_are_kept():
     assert model_gap("alone", cell_path(OUT, median)) < 1e-5
     assert run(sweep)[1] == [krum]
     assert [result.state.split()[0] for result in read_results(OUT)[1]] == ["cannot", "diverged", "finished"]
+
+
+def test_a_curve_ends_in_a_cross_where_its_run_diverged():
+    run(sweep_of('clients = 12\nrounds = 80\n[grid]\nstrategy = ["mean", "median"]'))
+    mean, median = results = read_results(OUT)[1]
+    figure = learning_curves("", results, "attack", "strategy")
+    crosses = [line.get_xydata().tolist() for line in figure.axes[0].lines if line.get_marker() == "x"]
+    assert crosses == [[[mean.rounds_done, mean.percent]]]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["mean", "median", "diverged"]
+    assert len(learning_curves("", [median], "attack", "strategy").legends[0].texts) == 1
 
 
 def test_a_failed_cell_gives_its_cause_and_the_exit_status(hedgerow):
