@@ -23,8 +23,9 @@ def main() -> None:
         worst = Score([percents.mean().min()], paper.min(), partial=percents.ngroups < len(paper))
         board[f"{rule}, {partition}"] = row | {WORST: worst}
     with matplotlib.rc_context(figures.STYLE):
-        title = "MNIST FedSGD, 5 attackers of 20, 6,000 rounds: ours (published)"
-        figures.heat_map(title, board).savefig(HERE / "table2.png", dpi=110)
+        figure = figures.heat_map("MNIST FedSGD, 5 attackers of 20, 6,000 rounds: ours (published)", board)
+        figure.axes[0].axhline(ours.query("partition == 'iid'").strategy.nunique() - 0.5, color="white", linewidth=4)
+        figure.savefig(HERE / "table2.png", dpi=110)
 
 
 if __name__ == "__main__":
