@@ -1,6 +1,7 @@
 """The samples that the server holds for a rule that asks for some."""
 
 import logging
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from ..experiment.shares import training_shares
 from ..experiment.trusted_rows import withheld_rows
 from ..tasks import Dataset, Samples, Sites
 from ..tasks.model_state import Values
+from ..tasks.objectives import Objective
 from ..tasks.on_device import DataFile, OnDevice
 from ..tasks.scoring import batches
 from ..tasks.tables.options import names_a_table
@@ -35,6 +37,7 @@ def trusted_samples(plan: Plan) -> Samples:
     if config.trusted_data:
         samples = _read(config.trusted_data, plan.dataset)
         log.info("The server trusts all %s samples in %s.", f"{len(samples.labels):,}", config.trusted_data)
+        _warn_of_missing_classes(samples, plan.dataset)
         return samples
     if isinstance(plan.dataset, Sites | OnDevice):
         raise InputError(f"{plan.rule.name} needs samples that the server trusts; give --trusted-data FILE")
@@ -56,6 +59,18 @@ def _read(source: str, dataset: Dataset) -> Samples:
         return DataFile(Path(source).expanduser(), holds_out=False).fitted_to(dataset)[0]
     except InputError as error:
         raise InputError(f"trusted_data cannot be used: {error}") from error
+
+
+def _warn_of_missing_classes(samples: Samples, dataset: Dataset) -> None:
+    if type(dataset.objective) is not Objective:
+        return
+    if missing := sorted({*range(dataset.class_count)} - {*samples.labels.long().tolist()}):
+        log.warning(
+            "The trusted samples lack %s of the %s classes (%s). The rule may turn down the clients who hold those.",
+            len(missing),
+            dataset.class_count,
+            textwrap.shorten(", ".join(map(str, missing)), 60, placeholder=" ..."),
+        )
 
 
 class TrustedData:

@@ -58,6 +58,15 @@ def test_a_file_is_used_whole_and_the_clients_keep_their_data():
     assert trusted_samples(plan).inputs.equal(inputs) and sum(map(len, plan.training_data().rows)) == 1437
 
 
+@pytest.mark.parametrize(("last", "warnings"), [(9, []), (6, ["lack 3 of the 10 classes (7, 8, 9)"])])
+def test_a_file_that_lacks_classes_gets_a_warning(last, warnings, caplog):
+    inputs, labels = plan_of().dataset.load("train")
+    np.savez("own.npz", x=inputs[labels <= last].numpy(), y=labels[labels <= last].numpy())
+    trusted_samples(plan_of(trusted_data="own.npz"))
+    said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert len(said) == len(warnings) and all(part in line for part, line in zip(warnings, said, strict=True))
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("absent.npz", "absent.npz"), ("wide.npz", r"shape \(65,\)"), ("own.csv", "a table under --schema")],
