@@ -12,6 +12,7 @@ from ..numerics.geometry import clipping_factors, quotient, row_norms
 from ..numerics.sketch import sketch
 from .clipping import arc_radius
 from .context import RoundContext
+from .groups import excess
 from .ledger import Ledger
 from .rule import RULES, Aggregate, Rule, Step
 from .seeded import Seed
@@ -22,16 +23,10 @@ MOVEMENT_MEMORIES = np.array([0.9, 0.99, 0.999])
 RECORD_MEMORIES = np.array([0.9, 0.99])
 HABIT_MEMORY, DEBT_MEMORY = 0.95, 0.998
 SKETCH_WIDTH = 2039
-# How many spreads out a group of f may lie. Honest outliers come in small groups, so those may lie further out.
-ALLOWANCE, SMALL_GROUP_POWER = 1.1, 1.5
-# A few clients measure a spread poorly, so a smaller f does not make the rule any stricter.
-LEAST_FULL_GROUP = 5
 # An excess divides a weight by the first of these powers at once, and in time by the second as well.
 INSTANT_POWER, LASTING_POWER = 2.0, 25.0
 # Whoever only holds the model back may be honest and ignored. More than this, or a debt, would keep it so.
 HOLDING_BACK_COSTS = 2.0
-# Rounding error is no evidence, and no one round may earn a debt that never fades.
-_LEAST_SPREAD, _LARGEST_EXCESS = 1e-4, 100.0
 _LEDGERS = ("rounds", "records", "debts", "habits")
 
 
@@ -138,17 +133,6 @@ class SteeringFilter(Rule):
 
 
 RULES["recommended"] = SteeringFilter
-
-
-def excess(records: np.ndarray, f: int) -> np.ndarray:
-    """For each entry, how many times over its allowance the highest group that it belongs to lies; at least 1."""
-    offsets = records - np.median(records, axis=0)
-    offsets = offsets / np.maximum(np.sort(np.abs(offsets), axis=0)[-1 - f], _LEAST_SPREAD)
-    worst = np.zeros_like(offsets)
-    for size, nearest in enumerate(np.sort(offsets, axis=0)[::-1][:f], start=1):
-        allowed = ALLOWANCE * (max(f, LEAST_FULL_GROUP) / size) ** SMALL_GROUP_POWER
-        worst = np.maximum(worst, nearest / allowed * (offsets >= nearest))
-    return worst.clip(1, _LARGEST_EXCESS)
 
 
 def _copies(likeness: np.ndarray, f: int) -> np.ndarray:

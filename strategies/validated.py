@@ -10,6 +10,7 @@ from torch import Tensor
 from ..common.errors import InputError
 from ..numerics.geometry import clipping_factors, combine, norms_and_products, quotient
 from .context import RoundContext
+from .groups import excess
 from .ledger import Ledger
 from .rule import RULES, Step
 from .state import State, entries_under, prefixed
@@ -18,13 +19,11 @@ from .trusting import Trusting
 # The least share of a running average that the newest round has.
 _SCORE_RATE, _RECENT_RATE, _LONG_RATE = 0.005, 0.02, 0.001
 # A score counts for more as the evidence grows. The round's own gain counts too, to stop a client who turns at once.
-_FIRST_TAU, _LAST_TAU, _PRESENT_TAU = 6.0, 100.0, 8.0
-# Where each fine starts, and where it reaches 1: in spreads of the claims, and as a cosine with the server's update.
-_OUTLYING, _UPHILL = (3.0, 7.0), (0.25, 0.5)
+_FIRST_TAU, _LAST_TAU, _PRESENT_TAU = 6.0, 300.0, 8.0
 # Claims are judged in up to this many runs of layers. Each is another chance to fine an honest client.
 _MOST_PARTS = 8
-# Claims that differ by rounding alone are equal.
-_LEAST_SPREAD = 1e-6
+# A spread of claims may be a ten-thousandth of the radius, which would pass for rounding error.
+_MAGNIFIED = 100
 
 
 @RULES.register("validated")
@@ -35,13 +34,15 @@ class Validated(Trusting):
 
     $$\gamma_k = \frac{\langle x_k, e \rangle}{r} - \text{fine}_k,$$
 
-    where $e$ is the direction of the server's own recent updates. A fine, of at most 1, is for an update that points
-    uphill on the trusted samples, or for a claim of progress along the model's path that is far from the other
-    clients'. With $s_k$ the running average of the gains less each round's median, the result is
+    where $e$ is the direction of the server's own recent updates. Fines are for groups of clients that stand out, and
+    each is the logarithm of an excess as `steering-filter` defines it. A group pays for driving the model along its
+    path or for opposing the server's present update, whichever costs more. It also pays for agreeing with the server's
+    updates too well, but never more than its recent lead in $\langle x_k, e \rangle / r$ over the median client. With
+    $s_k$ the running average of the gains less each round's median, the result is
 
     $$\sum_k w_k x_k, \qquad w_k = \min\left(\frac{1}{m}, \; c \, e^{\tau s_k + 8 \gamma_k}\right),$$
 
-    where $m = \max(n - 3f, (n - f) / 3)$, $c$ makes the weights sum to one, and $\tau$ grows from 6 to 100. Whatever f
+    where $m = \max(n - 3f, (n - f) / 3)$, $c$ makes the weights sum to one, and $\tau$ grows from 6 to 300. Whatever f
     clients send, its average gain is at most $\ln(n / (n - f)) / \tau$ below the honest clients'. With f = 0 it is the
     mean. This rule is Hedgerow's own.
 
@@ -74,12 +75,12 @@ class Validated(Trusting):
         # Everything that is remembered is in units of the radius, so no update can swell it.
         now, descent, progress = (quotient(products, lengths.clip(radius)) for products in (now, descent, progress))
 
+        progress = np.vstack([progress, now, descent])
         seen, scores, *claims = ledger.read(context.ids, np.zeros((len(updates), 2 + len(progress)))).T
         seen = seen + 1
         rates = _rate(_RECENT_RATE, seen)
         claims = np.array(claims) + rates * (progress - claims)
-        oddness = _outlyingness(claims, rates, f)
-        gains = descent - np.maximum(np.interp(oddness, _OUTLYING, (0, 1)), np.interp(-now, _UPHILL, (0, 1)))
+        gains = descent - _fines(claims, rates, now, f)
         # Scores are relative to the median, so that a newcomer starts level with a typical client.
         scores = scores + _rate(_SCORE_RATE, seen) * (gains - np.median(gains) - scores)
         taus = np.minimum(_FIRST_TAU * np.sqrt(seen), _LAST_TAU)
@@ -132,16 +133,19 @@ def _progress(updates: Tensor, paths: Sequence[Tensor], context: RoundContext) -
     return np.concatenate([*products, products.sum(axis=0)])
 
 
-def _outlyingness(claims: np.ndarray, rates: np.ndarray, f: int) -> np.ndarray:
-    """Each client's largest distance from the median claim, in units of the (f + 1)-th largest such distance.
+def _fines(claims: np.ndarray, rates: np.ndarray, now: np.ndarray, f: int) -> np.ndarray:
+    """`claims` holds recent average products: with each path, then the server's present update, then its recent ones.
 
     An update's product with the model's path is how fast its sender says that its loss is falling. Honest clients agree
-    on that far better than on their updates. One who pushes the model off course, or holds it back, does not.
+    on that far better than on their updates, and those who push the model off course do not. A lone outlier is spared,
+    and so is a low claim: fining honest clients whose data is being ignored would leave their weight to the attackers.
     """
-    gaps = np.abs(claims - np.median(claims, axis=1, keepdims=True))
+    gaps = claims - np.median(claims, axis=1, keepdims=True)
     # A newcomer's average is over fewer rounds, so chance moves it further.
-    gaps *= np.sqrt(np.median(rates) / rates).clip(max=1)
-    return (gaps / np.sort(gaps, axis=1)[:, [-1 - f]].clip(_LEAST_SPREAD)).max(axis=0)
+    readings = np.vstack([gaps[:-1] * np.sqrt(np.median(rates) / rates).clip(max=1), -now])
+    *driving, flattering, opposing = np.log(excess(_MAGNIFIED * readings.T, f)).T
+    # The honest holders of a neglected class also agree with the server, so flattery costs no more than it earns.
+    return np.max([*driving, opposing], axis=0) + np.minimum(flattering, gaps[-1].clip(0))
 
 
 def _capped_softmax(logits: np.ndarray, cap: float) -> np.ndarray:

@@ -65,6 +65,17 @@ def test_clients_who_help_most_but_drift_far_faster_than_the_model_learns_are_sh
     assert shares[0] > F / N and np.mean(shares[20:]) < 0.05
 
 
+def test_a_group_that_knows_the_servers_update_is_neither_favoured_nor_shut_out():
+    """It may be flattering, or it may be honest and hold a neglected class."""
+    rule, random, shares = make_rule("validated", f=5), np.random.default_rng(0), []
+    for _ in range(300):
+        # The server's update keeps turning, so the model has no path along which the group could stand out.
+        own, rows = random.normal(size=400), random.normal(size=(20, 400))
+        rows[:5] += 0.4 * own
+        shares.append(step(rule, rows, own).trust[:5].sum())
+    assert 0.02 < np.mean(shares[150:]) < 0.5
+
+
 def test_harm_to_one_layer_cannot_hide_behind_help_to_another():
     def share(layers):
         rule, random, (first, last) = make_rule("validated", f=F), np.random.default_rng(0), np.eye(SIZE)[[0, -1]]

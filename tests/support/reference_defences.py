@@ -83,19 +83,21 @@ def fltrust(x, own):
     return np.average([row * np.linalg.norm(own) / np.linalg.norm(row) for row in x], axis=0, weights=scores)
 
 
+def excess(values, client, f, least_spread=1e-4):
+    """By trying every group that the client could form with the highest others."""
+    offsets = {k: v - np.median(list(values.values())) for k, v in values.items()}
+    spread = max(sorted(map(abs, offsets.values()))[-1 - f], least_spread)
+    others = sorted(values.keys() - {client}, key=offsets.get)[-f:]
+    groups = ((client, *g) for size in range(f) for g in combinations(others, size))
+    worst = max(((len(g) / max(f, 5)) ** 1.5 * min(offsets[k] for k in g) for g in groups), default=0)
+    return min(max(worst / spread / 1.1, 1), 100)
+
+
 def steering_filter(rounds, f):
     """Each round is a dictionary of updates by client. Nothing is sketched."""
 
     def unit(v):
         return v / (np.linalg.norm(v) or 1)
-
-    def excess(values, client):
-        offsets = {k: v - np.median(list(values.values())) for k, v in values.items()}
-        spread = max(sorted(map(abs, offsets.values()))[-1 - f], 1e-4)
-        others = sorted(values.keys() - {client}, key=offsets.get)[-f:]
-        groups = ((client, *g) for size in range(f) for g in combinations(others, size))
-        worst = max(((len(g) / max(f, 5)) ** 1.5 * min(offsets[k] for k in g) for g in groups), default=0)
-        return min(max(worst / spread / 1.1, 1), 100)
 
     steps, habits, offsets, debts = [], {}, {}, {}
     for sent in rounds:
@@ -114,7 +116,7 @@ def steering_filter(rounds, f):
             ages = {k: memory ** np.arange(len(offsets[k])) for k in x}
             sums = {k: sign * ages[k] @ np.array(offsets[k])[:, column] for k in x}
             for k in x:
-                found = min(excess(sums, k), excess({j: sums[j] / ages[j].sum() for j in x}, k))
+                found = min(excess(sums, k, f), excess({j: sums[j] / ages[j].sum() for j in x}, k, f))
                 if sign < 0 and column < 3:
                     now[k] = max(now[k], min(found, 2**0.5))
                 else:
@@ -164,8 +166,8 @@ def validated(rounds, f):
     def unit(vector):
         return vector / (np.linalg.norm(vector) or 1)
 
-    def ramp(value, start, end):
-        return min(max((value - start) / (end - start), 0), 1)
+    def charges(values):
+        return np.log([excess(dict(enumerate(values)), k, f, 1e-6) for k in range(len(values))])
 
     trusted = recent = long = np.zeros(len(rounds[0][1]))
     claims, scores, results = 0, 0, []
@@ -174,20 +176,12 @@ def validated(rounds, f):
         radius = sorted(np.linalg.norm(x, axis=1))[n - f - 1]
         rows = np.array([clip(row, radius) for row in x]) / radius
         trusted = (1 - fast) * trusted + fast * unit(own)
-        claims = (1 - fast) * claims + fast * np.array([rows @ unit(recent), rows @ unit(long)])
-        gaps = [abs(claim - np.median(claim)) for claim in claims]
-        spreads = [max(sorted(gap)[n - f - 1], 1e-6) for gap in gaps]
-        fines = [
-            max(
-                ramp(gaps[0][k] / spreads[0], 3, 7),
-                ramp(gaps[1][k] / spreads[1], 3, 7),
-                ramp(-row @ unit(own), 0.25, 0.5),
-            )
-            for k, row in enumerate(rows)
-        ]
-        gains, tau = rows @ unit(trusted) - fines, min(6 * t**0.5, 100)
+        claims = (1 - fast) * claims + fast * np.array([rows @ unit(way) for way in (recent, long, own, trusted)])
+        fines = np.max([charges(claims[0]), charges(claims[1]), charges(-rows @ unit(own))], axis=0)
+        fines += np.minimum(charges(claims[2]), np.maximum(claims[3] - np.median(claims[3]), 0))
+        gains, tau = rows @ unit(trusted) - fines, min(6 * t**0.5, 300)
         scores = (1 - slow) * scores + slow * gains
-        logits, low, high = tau * scores + 8 * gains, -400, 400
+        logits, low, high = tau * scores + 8 * gains, -2000, 2000
         for _ in range(60):
             weights = np.minimum(np.exp(logits + (shift := (low + high) / 2)), 1 / max(n - 3 * f, (n - f) / 3))
             low, high = (shift, high) if weights.sum() < 1 else (low, shift)
