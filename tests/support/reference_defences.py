@@ -183,7 +183,7 @@ def validated(rounds, f):
         scores = (1 - slow) * scores + slow * gains
         logits, low, high = tau * scores + 8 * gains, -2000, 2000
         for _ in range(60):
-            weights = np.minimum(np.exp(logits + (shift := (low + high) / 2)), 1 / max(n - 3 * f, (n - f) / 3))
+            weights = np.exp(np.minimum(logits + (shift := (low + high) / 2), -np.log(max(n - 3 * f, (n - f) / 3))))
             low, high = (shift, high) if weights.sum() < 1 else (low, shift)
         step = weights @ rows
         recent, long = recent + fast * (step - recent), long + max(0.001, 1 / t) * (step - long)
