@@ -137,8 +137,8 @@ def _fines(claims: np.ndarray, rates: np.ndarray, now: np.ndarray, f: int) -> np
     """`claims` holds recent average products: with each path, then the server's present update, then its recent ones.
 
     An update's product with the model's path is how fast its sender says that its loss is falling. Honest clients agree
-    on that far better than on their updates, and those who push the model off course do not. A lone outlier is spared,
-    and so is a low claim: fining honest clients whose data is being ignored would leave their weight to the attackers.
+    on that far better than on their updates, and those who push the model off course do not. A loner gets much room,
+    and a low claim is free: fining honest clients whose data is ignored would leave their weight to the attackers.
     """
     gaps = claims - np.median(claims, axis=1, keepdims=True)
     # A newcomer's average is over fewer rounds, so chance moves it further.
