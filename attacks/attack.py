@@ -60,6 +60,7 @@ class Attack(Component):
     needs_others: ClassVar[bool] = False
     """Whether it means nothing to an attacker who knows its own update alone."""
     _terms: ClassVar[Terms] = Terms()
+    _gradient_sign: ClassVar[int] = 1
 
     def check(self, scene: Scene) -> None:
         """Raise InputError if the attack is undefined for this federation."""

@@ -1,3 +1,4 @@
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from .attack import ATTACKS, Attack
@@ -14,6 +15,10 @@ class SignFlip(Attack):
     This is as in the paper and its code. Some libraries give the same name to minus the honest mean, which is
     `ipm:epsilon=1` here.
 
+    Many steps of ascent overflow, and the server drops an update that is not finite, so the attack would do nothing.
+    As in the authors' code, a local step therefore has no gradient if its loss is above `limit`. Zero is no limit.
+    FedSGD takes no local steps, so it has none either.
+
     Paper: Li, Ngai and Voigt, "An Experimental Study of Byzantine-Robust Aggregation Schemes in Federated Learning",
     IEEE Transactions on Big Data 2023, section 3.4.
 
@@ -23,6 +28,14 @@ class SignFlip(Attack):
         >>> descent
         tensor([[-1.,  2.]])
     """
+
+    limit: NonNegativeFloat = 1e5
+
+    _gradient_sign = -1
+
+    @property
+    def _loss_limit(self) -> float:
+        return self.limit
 
     def on_gradient(self, descent: Tensor) -> None:
         descent.neg_()

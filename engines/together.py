@@ -61,7 +61,7 @@ class _Run:
         if honest := tuple(client for client in clients if client not in attackers):
             yield self._task, self.federation.honest, honest
         if attackers and type(plan.attack) in _SHARED_ATTACKS:
-            yield (self._task, type(plan.attack)), self.federation.byzantine, attackers
+            yield (self._task, repr(plan.attack)), self.federation.byzantine, attackers
 
 
 def run_together(configs: Mapping[Path, Config]) -> None:

@@ -61,7 +61,7 @@ class Training(BaseModel):
     evaluate_on: Annotated[Literal["test", "validation", "both"], EVALUATION] = "test"
     validation_share: Annotated[float, EVALUATION, Field(gt=0, le=0.5)] = 0.1
 
-    batching: Annotated[Literal["auto", "vmap", "loop"], RUNTIME] = "auto"
+    batching: Annotated[Literal["auto", "vmap", "loop", "sparse"], RUNTIME] = "auto"
     seed: Annotated[int, RUNTIME, Field(ge=0, lt=2**32)] = 0
 
     @field_validator("*", mode="before")

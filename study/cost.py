@@ -36,7 +36,8 @@ def training_seconds(cells: Iterable[Config]) -> float:
         timed = Training(
             dataset=config.dataset,
             model=config.model,
-            batching=config.batching,
+            # Blank samples would flatter sparse steps.
+            batching="auto" if config.batching == "sparse" else config.batching,
             precision=config.precision,
             batch_size=batch,
             local_steps=1,

@@ -1,7 +1,8 @@
 """Choosing how a cohort is trained. The choice never depends on a timing, so that a rerun makes the same one."""
 
 import warnings
-from typing import NamedTuple
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +14,16 @@ from ..common.layout import Layout
 from ..common.memory import is_out_of_memory
 from ..common.modules import copy_to_train
 from ..common.randomness import torch_seeded
+from ..experiment.config import Training
+from ..tasks import Dataset, Samples
 from ..tasks.model_state import watched_keys
 from ..tasks.objectives import Objective
 from .dense import DenseDescent
 from .descent import Descent, LoopDescent, VmapDescent, is_counter
+from .optimisers import is_plain
+
+if TYPE_CHECKING:
+    from .sparse import SparseSGD
 
 # On a CPU a chunk should stay near the size of the cache. On a GPU it is a fixed share of the memory.
 _CPU_CHUNK_BYTES = 48 * 2**20
@@ -48,7 +55,7 @@ def choose_batching(
     if sample.is_cuda:
         budget = int(_GPU_CHUNK_SHARE * torch.cuda.get_device_properties(sample.device).total_memory)
     chunk = max(budget // client_bytes, 1)
-    if choice == "auto" and type(objective) is Objective and (dense := DenseDescent.of(model, layout)):
+    if choice in ("auto", "sparse") and type(objective) is Objective and (dense := DenseDescent.of(model, layout)):
         # It has little overhead to spread, so on a CPU smaller chunks win.
         return Batching(dense, chunk if sample.is_cuda else max(chunk // 3, 1))
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
@@ -64,6 +71,33 @@ def choose_batching(
         if _failure(faster, weights, probe) is None:
             return Batching(faster, 1)
     return Batching(loop, 1)
+
+
+def sparse_steps(settings: Training, descent: Descent, dataset: Dataset, samples: Samples) -> "SparseSGD | None":
+    """None unless the settings ask for them."""
+    if settings.batching != "sparse":
+        return None
+    if not isinstance(descent, DenseDescent) or descent.squashes:
+        raise _not_sparse(
+            "a perceptron of Linear, ReLU and Dropout layers, with the built-in loss and no class_weights"
+        )
+    needs = {
+        "device = cpu": samples.labels.is_cpu,
+        "precision = float32": settings.precision == "float32",
+        "optimiser = sgd, without momentum": is_plain(settings.optimiser),
+        "weight_decay = 0": not settings.weight_decay,
+        "gradient_limit = 0": not settings.gradient_limit,
+        "Numba, which is not installed": find_spec("numba"),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise _not_sparse(" and ".join(unmet))
+    from .sparse import SparseSGD
+
+    return SparseSGD(descent, dataset, samples)
+
+
+def _not_sparse(need: str) -> InputError:
+    return InputError(f"batching = sparse needs {need}; otherwise set batching = auto")
 
 
 def smallest_batch(model: nn.Module, inputs: Tensor) -> int:

@@ -10,6 +10,15 @@ from torch import Tensor, nn
 from ..common.devices import to_device
 
 
+def draws(random: np.random.Generator, count: int) -> np.ndarray:
+    """Sixteen raw bits for each decision: ten times faster than drawing floats."""
+    return random.bit_generator.random_raw(-(-count // 4)).view(np.uint16)[:count]
+
+
+def dropped_below(p: float) -> int:
+    return min(round(p * 2**16), 2**16 - 1)
+
+
 def dropout_factors(
     randoms: Sequence[np.random.Generator],
     shape: Sequence[int],
@@ -22,9 +31,7 @@ def dropout_factors(
     counts = [size] * len(randoms) if lengths is None else (lengths * math.prod(shape[1:])).tolist()
     kept = np.empty((len(randoms), size), bool)
     for row, count, random in zip(kept, counts, randoms, strict=True):
-        # Sixteen raw bits for each decision: ten times faster than drawing floats.
-        draws = random.bit_generator.random_raw(-(-count // 4)).view(np.uint16)
-        np.greater_equal(draws[:count], min(round(p * 2**16), 2**16 - 1), out=row[:count])
+        np.greater_equal(draws(random, count), dropped_below(p), out=row[:count])
         row[count:] = False
     factors = to_device(kept.view(np.uint8), like.device).to(like.dtype)
     return factors.mul_(1 / (1 - p) if p < 1 else 0).view(len(randoms), *shape)

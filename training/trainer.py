@@ -13,7 +13,7 @@ from ..common.layout import Layout
 from ..common.memory import is_out_of_memory
 from ..experiment.config import Training
 from ..tasks import Dataset, Samples
-from .batching import choose_batching, smallest_batch
+from .batching import choose_batching, smallest_batch, sparse_steps
 from .dense import DenseDescent
 from .descent import LoopDescent, Randoms, Statistics
 from .losses import class_weights_of, training_objective, with_weights
@@ -32,6 +32,11 @@ class Recipe(Protocol):
 
 class Trainer:
     # Attacks are mixed into a subclass, so whatever they need not see has a name that no parameter could take.
+
+    _gradient_sign = 1
+    """Set beside an `on_gradient` that only multiplies by it."""
+    _loss_limit = 0.0
+    """A local step whose loss is past this has no gradient. Zero is no limit."""
 
     def __init__(
         self,
@@ -56,6 +61,11 @@ class Trainer:
         )
         self.descent.precision = PRECISIONS[settings.precision]
         self._padded_to = settings.batch_size if self._pads() else 0
+        self._sparse = sparse_steps(settings, self.descent, dataset, samples) if self._knows_gradient() else None
+
+    def _knows_gradient(self) -> bool:
+        """False if a hook must see each step's gradient, which sparse steps never form."""
+        return "_gradient_sign" in next(vars(kind) for kind in type(self).__mro__ if "on_gradient" in vars(kind))
 
     def _pads(self) -> bool:
         """Whether short batches are padded, so that unequal clients share each call.
@@ -63,10 +73,12 @@ class Trainer:
         Padding changes rounding, so the choice never depends on who is in the cohort.
         """
         settings, descent = self.settings, self.descent
-        sees_batches = self._alters_batches() or type(self.dataset).augment is not Dataset.augment
-        if sees_batches or settings.partition == "iid" or not isinstance(descent, DenseDescent):
+        if self._sees_batches() or settings.partition == "iid" or not isinstance(descent, DenseDescent):
             return False
         return descent.gains_from_padding(settings.batch_size, self.samples.labels.device)
+
+    def _sees_batches(self) -> bool:
+        return self._alters_batches() or type(self.dataset).augment is not Dataset.augment
 
     def _alters_batches(self) -> bool:
         return type(self).on_batch is not Trainer.on_batch
@@ -117,10 +129,9 @@ class Trainer:
             shards = self.shards[part]
             statistics = [dict(carried.statistics) for _ in shards]
             given = self.settings, round_number, rate, weights, memory[part], broadcast, shards
+            manner = self._padded_to, self._loss_limit, self._sparse and self._sparse_steps
             try:
-                self._recipe.train(
-                    LocalWork(*given, self._gradient, out[part], losses[part], statistics, self._padded_to)
-                )
+                self._recipe.train(LocalWork(*given, self._gradient, out[part], losses[part], statistics, *manner))
             except (RuntimeError, MemoryError) as error:
                 if len(shards) == 1 or not is_out_of_memory(error):
                     raise
@@ -133,7 +144,7 @@ class Trainer:
     @property
     def models_at_once(self) -> int:
         """How many models `train_models` can take, if the model has no statistics."""
-        return 0 if isinstance(self.descent, LoopDescent) else self.chunk // len(self.shards)
+        return 0 if self._sparse or isinstance(self.descent, LoopDescent) else self.chunk // len(self.shards)
 
     @torch.no_grad()
     def train_models(self, weights: Tensor, round_number: int, rate: float) -> tuple[Tensor, Tensor]:
@@ -145,8 +156,26 @@ class Trainer:
         out, losses = joined.new_empty(members, len(joined)), joined.new_zeros(members, len(weights))
         nothing = joined.new_zeros(1).expand_as(out)
         given = self.settings, round_number, rate, joined, nothing, nothing[0], self.shards
-        self._recipe.train(LocalWork(*given, self._gradients_of_models, out, losses, [{}] * members, self._padded_to))
+        manner = self._padded_to, self._loss_limit
+        self._recipe.train(LocalWork(*given, self._gradients_of_models, out, losses, [{}] * members, *manner))
         return out.view(members, *weights.shape), losses
+
+    def _sparse_steps(
+        self,
+        shard: Shard,
+        weights: Tensor,
+        batches: Sequence[np.ndarray],
+        random: np.random.Generator,
+        rate: float,
+        out: Tensor,
+    ) -> float:
+        def altered(rows: np.ndarray) -> tuple[Tensor, Tensor]:
+            inputs, labels = self._batch(rows[None], [random], [shard])
+            return inputs[0], labels[0]
+
+        assert self._sparse
+        hook = altered if self._sees_batches() else None
+        return self._sparse.descend(weights, batches, hook, random, rate * self._gradient_sign, self._loss_limit, out)
 
     def _gradient(
         self,

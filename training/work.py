@@ -19,6 +19,8 @@ from .shard import Shard
 Adjust = Callable[[Tensor, Tensor, slice], object]
 """Alters, in place, minus the gradients of one step. It also gets these clients' weights, and their rows."""
 TakeGradient = Callable[[np.ndarray, Tensor, Randoms, Tensor, Statistics, Sequence[Shard]], Tensor]
+TakeSteps = Callable[[Shard, Tensor, Sequence[np.ndarray], np.random.Generator, float, Tensor], float]
+"""All of one client's steps of plain SGD at once. It writes the update, and returns the mean loss."""
 
 
 @dataclass
@@ -55,6 +57,8 @@ class LocalWork:
     _losses: Tensor
     _statistics: Statistics
     _padded_to: int = 0
+    _loss_limit: float = 0.0
+    _take_steps: TakeSteps | None = None
 
     def __post_init__(self) -> None:
         settings, shards = self.settings, self._shards
@@ -82,6 +86,13 @@ class LocalWork:
 
     def descend(self, adjust: Adjust | None = None) -> Tensor:
         """New weights minus old, after the local steps."""
+        if self._take_steps and not adjust:
+            for member, (shard, steps, random) in enumerate(zip(self._shards, self._steps, self._randoms, strict=True)):
+                batches = [shard.batch((self.round - 1) * steps + step) for step in range(steps)]
+                self._losses[member] = self._take_steps(
+                    shard, self.weights, batches, random, self.rate, self._out[member]
+                )
+            return self._out
         trained, out, local = self._trained, self._out, self.weights.repeat(len(self._shards), 1)
         direct = OPTIMISERS.build(self.settings.optimiser).start(local[:, :trained], self.settings.weight_decay)
         self._losses.zero_()
@@ -91,8 +102,13 @@ class LocalWork:
                 for shard, own in zip(self._shards, self._steps, strict=True)
             ]
             for part, rows in self._runs(batches):
-                self._losses[part] += self._step(part, rows, local[part])
+                losses = self._step(part, rows, local[part])
+                self._losses[part] += losses
                 descent, own = out[part, :trained], local[part, :trained]
+                if self._loss_limit:
+                    # A row may hold several models end to end, each with its own loss.
+                    past = ~(losses <= self._loss_limit).view(len(descent), -1, 1)
+                    descent.unflatten(1, (past.shape[1], -1)).masked_fill_(past, 0)
                 if adjust:
                     adjust(descent, own, part)
                 direct(descent, own, part, step + 1)

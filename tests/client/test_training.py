@@ -39,14 +39,14 @@ def train(model, dataset=None, kind=Client, rows=ROWS, round_number=2, chunk=Non
     return out, client
 
 
-def plain_sgd(model, client, steps, rate, sign=1, relabel=lambda labels: labels):
+def plain_sgd(model, client, steps, rate, sign=1, relabel=lambda labels: labels, limit=math.inf):
     """The second round, with torch.optim."""
     local, samples = copy.deepcopy(model).train(), samples_for(Digits())
     optimiser = torch.optim.SGD(local.parameters(), rate, maximize=sign < 0)
     for step in range(steps, 2 * steps):
         inputs, labels = samples.take(Shard(client, ROWS[client], 32, 0).batch(step))
         optimiser.zero_grad()
-        functional.cross_entropy(local(Digits().prepare(inputs)), relabel(labels)).backward()
+        functional.cross_entropy(local(Digits().prepare(inputs)), relabel(labels)).clamp(max=limit).backward()
         optimiser.step()
     layout = Layout.of_model(model)
     return layout.flatten(local.state_dict()) - layout.flatten(model.state_dict())
@@ -98,6 +98,26 @@ def test_training_attacks_match_their_definitions(attack, change, algorithm, ste
     out, client = train(model, kind=make_attack(attack).mixed_into(Client), algorithm=algorithm)
     assert isinstance(client, Client) and isinstance(client, type(make_attack(attack)))
     torch.testing.assert_close(out, torch.stack([plain_sgd(model, k, steps, rate, **change) for k in ROWS]))
+
+
+@pytest.mark.parametrize("batching", ["auto", "vmap", "loop", "sparse"])
+def test_sign_flip_climbs_a_clamped_loss(batching):
+    model, kind = build_model("reference", Digits(), 0), make_attack("sign-flip:limit=3").mixed_into(Client)
+    out, _ = train(model, kind=kind, local_steps=20, batching=batching)
+    torch.testing.assert_close(out, torch.stack([plain_sgd(model, k, 20, 0.1, sign=-1, limit=3) for k in ROWS]))
+    assert (out[0] - plain_sgd(model, 0, 20, 0.1, sign=-1)).norm() > out[0].norm()
+
+
+@pytest.mark.parametrize(("attack", "finite"), [("sign-flip", True), ("sign-flip:limit=0", False)])
+def test_a_long_ascent_stays_finite_so_that_the_rule_has_to_face_it(attack, finite):
+    model, kind = build_model("reference", MNIST(), 0), make_attack(attack).mixed_into(Client)
+    out, _ = train(model, MNIST(), kind=kind, local_steps=50)
+    assert out.isfinite().all(dim=1).tolist() == [finite] * len(ROWS)
+
+
+def test_sign_flips_limit_leaves_fedsgd_alone():
+    model, kind = build_model("reference", Digits(), 0), make_attack("sign-flip:limit=0.1").mixed_into(Client)
+    assert torch.equal(train(model, kind=kind, algorithm="fedsgd")[0], -train(model, algorithm="fedsgd")[0])
 
 
 @pytest.mark.parametrize("batching", ["auto", "vmap", "loop"])

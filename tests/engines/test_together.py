@@ -74,7 +74,19 @@ def test_results_equal_those_of_separate_runs(settings, batch_sizes):
         assert_as_alone(runs)
 
 
-@pytest.mark.parametrize("settings", [{"model": f"{__name__}:with_batch_norm"}, {"batching": "loop"}])
+def test_each_model_meets_its_own_sign_flip_limit(batch_sizes):
+    cells = [
+        {"strategy": rule, "attack": f"sign-flip:limit={limit}"} for rule in ("mean", "median") for limit in (3, 0)
+    ]
+    run_together(runs := configs(cells, local_steps=10))
+    assert 2 in batch_sizes
+    assert_as_alone(runs)
+    assert model_gap(Path("cell-0"), Path("cell-1")) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model": f"{__name__}:with_batch_norm"}, {"batching": "loop"}, {"batching": "sparse"}]
+)
 def test_a_model_that_cannot_share_a_batch_is_trained_run_by_run(settings, batch_sizes):
     run_together(runs := configs(CELLS[:2], **settings))
     assert not batch_sizes
