@@ -14,11 +14,13 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import hedgerow
+import torch
 from measuring import ms, table
 from playing import our_round
 
 RELEASE = "dd63151"
-PRESETS = ("paper-cifar10-fedsgd", "paper-mnist-fedavg")
+BFLOAT16 = "precision=bfloat16"
+SETTINGS = {"paper-cifar10-fedsgd": ["", BFLOAT16], "paper-mnist-fedavg": ["", BFLOAT16, "batching=sparse"]}
 LAPS = 3
 
 
@@ -30,10 +32,9 @@ def unpack_release(folder: Path) -> None:
         subprocess.run(["tar", "-x", "-C", package], input=archive, check=True)
 
 
-def play(preset: str, precision: str) -> None:
+def play(preset: str, setting: str) -> None:
     """Say which Hedgerow this is, then play a round for each line of the input."""
-    # The release has no such setting.
-    settings = {} if precision == "float32" else {"precision": precision}
+    settings = dict([setting.split("=")] if setting else [])
     with our_round(preset, strategy="mean", device="cpu", **settings) as (_, work):
         print(hedgerow.__file__, flush=True)
         for _ in sys.stdin:
@@ -48,25 +49,31 @@ def seconds(player: subprocess.Popen[str]) -> float:
 
 
 def rows(release: Path) -> Iterator[list[str]]:
-    for preset in PRESETS:
+    # Not at the top, because the release plays this file too.
+    from hedgerow.training.precision import has_bfloat16
+
+    for preset, wanted in SETTINGS.items():
+        # Emulated bfloat16 would take minutes, to show what every such run already warns of.
+        settings = [setting for setting in wanted if setting != BFLOAT16 or has_bfloat16(torch.device("cpu"))]
         with ExitStack() as stack:
             players = []
-            for path, precision in ((release, "float32"), (None, "float32"), (None, "bfloat16")):
-                command = [sys.executable, __file__, preset, precision]
+            for path, setting in [(release, ""), *((None, setting) for setting in settings)]:
+                command = [sys.executable, __file__, preset, setting]
                 environment = os.environ | ({"PYTHONPATH": str(path)} if path else {})
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
                 players.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
                 assert Path(players[-1].stdout.readline().strip()).is_relative_to(release) == bool(path)
             # The first lap warms up.
             laps = [[seconds(player) for player in players] for _ in range(LAPS + 1)][1:]
-        old, single, half = map(median, zip(*laps, strict=True))
-        yield [preset, ms(old), ms(single), f"{old / single:.2f}x", ms(half), f"{old / half:.2f}x"]
+        old, *times = map(median, zip(*laps, strict=True))
+        for setting, new in zip(settings, times, strict=True):
+            yield [preset, setting or "none", ms(old), ms(new), f"{old / new:.2f}x"]
 
 
 def main(device: str) -> None:
     with TemporaryDirectory() as folder:
         unpack_release(Path(folder))
-        header = f"Preset | Release {RELEASE} | float32 | Speed-up | bfloat16 | Speed-up"
+        header = f"Preset | Setting | Release {RELEASE} | Now | Speed-up"
         table("A round of Mean on the CPU, in ms of CPU time", header, rows(Path(folder)))
 
 

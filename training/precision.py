@@ -16,13 +16,13 @@ def computing_in(precision: torch.dtype, device: torch.device) -> AbstractContex
 
 
 def warn_if_emulated(precision: str, device: torch.device) -> None:
-    if precision == "bfloat16" and not _has_bfloat16(device):
+    if precision == "bfloat16" and not has_bfloat16(device):
         log.warning(
             "%s has no bfloat16 instructions, so this run will be slower than with precision = float32.", device
         )
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):

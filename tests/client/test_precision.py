@@ -30,7 +30,7 @@ def test_bfloat16_gives_the_float32_gradient_to_its_own_precision(dataset, batch
 
 
 def test_a_run_in_bfloat16_learns_as_well_and_keeps_float32_weights(monkeypatch, caplog):
-    monkeypatch.setattr(precision, "_has_bfloat16", lambda device: False)
+    monkeypatch.setattr(precision, "has_bfloat16", lambda device: False)
     settings = {"clients": 5, "byzantine": 1, "rounds": 30, "device": "cpu"}
     exact = run_experiment(Config(**settings), Path("exact")).summary
     assert "slower" not in caplog.text
