@@ -1,4 +1,5 @@
-from pydantic import NonNegativeFloat
+import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from .attack import ATTACKS, Attack
@@ -16,8 +17,8 @@ class SignFlip(Attack):
     `ipm:epsilon=1` here.
 
     Many steps of ascent overflow, and the server drops an update that is not finite, so the attack would do nothing.
-    As in the authors' code, a local step therefore has no gradient if its loss is above `limit`. Zero is no limit.
-    FedSGD takes no local steps, so it has none either.
+    A local step therefore has no gradient if its loss has overflowed, or is above `limit` where one is given. The
+    authors' code uses 1e5, which can make the attack weaker. FedSGD takes no local steps, so it has no limit.
 
     Paper: Li, Ngai and Voigt, "An Experimental Study of Byzantine-Robust Aggregation Schemes in Federated Learning",
     IEEE Transactions on Big Data 2023, section 3.4.
@@ -29,13 +30,13 @@ class SignFlip(Attack):
         tensor([[-1.,  2.]])
     """
 
-    limit: NonNegativeFloat = 1e5
+    limit: PositiveFloat | None = None
 
     _gradient_sign = -1
 
     @property
     def _loss_limit(self) -> float:
-        return self.limit
+        return min(self.limit or torch.inf, torch.finfo(torch.float32).max)
 
     def on_gradient(self, descent: Tensor) -> None:
         descent.neg_()

@@ -108,11 +108,13 @@ def test_sign_flip_climbs_a_clamped_loss(batching):
     assert (out[0] - plain_sgd(model, 0, 20, 0.1, sign=-1)).norm() > out[0].norm()
 
 
-@pytest.mark.parametrize(("attack", "finite"), [("sign-flip", True), ("sign-flip:limit=0", False)])
-def test_a_long_ascent_stays_finite_so_that_the_rule_has_to_face_it(attack, finite):
-    model, kind = build_model("reference", MNIST(), 0), make_attack(attack).mixed_into(Client)
-    out, _ = train(model, MNIST(), kind=kind, local_steps=50)
-    assert out.isfinite().all(dim=1).tolist() == [finite] * len(ROWS)
+@pytest.mark.parametrize("batching", ["auto", "vmap", "loop", "sparse"])
+def test_a_long_ascent_stays_finite_so_that_the_rule_has_to_face_it(batching):
+    model, kind = build_model("reference", Digits(), 0), make_attack("sign-flip").mixed_into(Client)
+    assert not plain_sgd(model, 0, 200, 0.1, sign=-1).isfinite().all()
+    out, _ = train(model, kind=kind, local_steps=200, batching=batching)
+    assert out.isfinite().all()
+    assert out.abs().amax(dim=1).min() > 1e12
 
 
 def test_sign_flips_limit_leaves_fedsgd_alone():

@@ -75,9 +75,8 @@ def test_results_equal_those_of_separate_runs(settings, batch_sizes):
 
 
 def test_each_model_meets_its_own_sign_flip_limit(batch_sizes):
-    cells = [
-        {"strategy": rule, "attack": f"sign-flip:limit={limit}"} for rule in ("mean", "median") for limit in (3, 0)
-    ]
+    attacks = "sign-flip:limit=3", "sign-flip"
+    cells = [{"strategy": rule, "attack": attack} for rule in ("mean", "median") for attack in attacks]
     run_together(runs := configs(cells, local_steps=10))
     assert 2 in batch_sizes
     assert_as_alone(runs)
