@@ -50,6 +50,9 @@ class SparseSGD:
         for panel, own in self._pairs(out):
             own.copy_(panel)
         out.sub_(weights)
+        if loss_limit and not np.isfinite(losses[0]):
+            # A model that arrives blown up must fail here too, or the server would not see it diverge.
+            out.fill_(torch.nan)
         return sum(losses) / len(losses)
 
     @cached_property

@@ -106,8 +106,10 @@ class LocalWork:
                 self._losses[part] += losses
                 descent, own = out[part, :trained], local[part, :trained]
                 if self._loss_limit:
+                    # A model that arrives blown up must fail here too, or the server would not see it diverge.
+                    past = ~(losses <= self._loss_limit) & (losses.isfinite() | (step > 0))
                     # A row may hold several models end to end, each with its own loss.
-                    past = ~(losses <= self._loss_limit).view(len(descent), -1, 1)
+                    past = past.view(len(descent), -1, 1)
                     descent.unflatten(1, (past.shape[1], -1)).masked_fill_(past, 0)
                 if adjust:
                     adjust(descent, own, part)

@@ -117,6 +117,15 @@ def test_a_long_ascent_stays_finite_so_that_the_rule_has_to_face_it(batching):
     assert out.abs().amax(dim=1).min() > 1e12
 
 
+@pytest.mark.parametrize("batching", ["auto", "loop", "sparse"])
+def test_sign_flip_fails_on_a_blown_up_model_as_honest_clients_do(batching):
+    model = build_model("reference", Digits(), 0)
+    for parameter in model.parameters():
+        parameter.data.mul_(1e25)
+    for kind in (Client, make_attack("sign-flip").mixed_into(Client)):
+        assert not train(model, kind=kind, batching=batching)[0].isfinite().all(dim=1).any()
+
+
 def test_sign_flips_limit_leaves_fedsgd_alone():
     model, kind = build_model("reference", Digits(), 0), make_attack("sign-flip:limit=0.1").mixed_into(Client)
     assert torch.equal(train(model, kind=kind, algorithm="fedsgd")[0], -train(model, algorithm="fedsgd")[0])
