@@ -1,4 +1,4 @@
-"""Draws table2.png: the MNIST FedSGD runs in table2.csv, beside the published values."""
+"""Draws the MNIST runs in table2.csv beside the published values, in one map for each algorithm."""
 
 from pathlib import Path
 
@@ -8,25 +8,28 @@ from hedgerow.study import figures, published
 from hedgerow.study.scoreboard import WORST, Score
 
 HERE = Path(__file__).parent
-BLOCK = "dataset == 'mnist' and algorithm == 'fedsgd'"
 
 
-def main() -> None:
-    ours = pd.read_csv(HERE / "table2.csv").query(BLOCK)
-    theirs = pd.read_csv(Path(published.__file__).with_suffix(".csv")).query(BLOCK)
+def draw(algorithm: str, picture: str) -> None:
+    block = f"dataset == 'mnist' and algorithm == '{algorithm.lower()}'"
+    ours = pd.read_csv(HERE / "table2.csv").query(block)
+    theirs = pd.read_csv(Path(published.__file__).with_suffix(".csv")).query(block)
     theirs = theirs.drop(columns=["dataset", "algorithm"]).set_index(["partition", "strategy"])
-    board = {}
-    for (partition, rule), runs in ours.groupby(["partition", "strategy"], sort=False):
+    board, runs = {}, dict(iter(ours.groupby(["partition", "strategy"])))
+    # The paper's order of rules, with IID data first.
+    for partition, rule in sorted((row for row in theirs.index if row in runs), key=lambda row: row[0] != "iid"):
         paper = theirs.loc[partition, rule]
-        percents = runs.groupby("attack").accuracy_percent
+        percents = runs[partition, rule].groupby("attack").accuracy_percent
         row = {attack: Score(percents.agg(list).get(attack, []), value) for attack, value in paper.items()}
         worst = Score([percents.mean().min()], paper.min(), partial=percents.ngroups < len(paper))
         board[f"{rule}, {partition}"] = row | {WORST: worst}
     with matplotlib.rc_context(figures.STYLE):
-        figure = figures.heat_map("MNIST FedSGD, 5 attackers of 20, 6,000 rounds: ours (published)", board)
+        title = f"MNIST {algorithm}, 5 attackers of 20, {ours.rounds.max():,} rounds: ours (published)"
+        figure = figures.heat_map(title, board)
         figure.axes[0].axhline(ours.query("partition == 'iid'").strategy.nunique() - 0.5, color="white", linewidth=4)
-        figure.savefig(HERE / "table2.png", dpi=110)
+        figure.savefig(HERE / picture, dpi=110)
 
 
 if __name__ == "__main__":
-    main()
+    draw("FedSGD", "table2.png")
+    draw("FedAvg", "table2-fedavg.png")
