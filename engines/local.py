@@ -22,6 +22,7 @@ from ..server.site_scores import Report
 from ..tasks import Samples
 from ..tasks.model_state import Values
 from ..tasks.users import Users
+from ..training.tuning import tune_for_cpu
 from ..training.work import Carried
 
 
@@ -38,7 +39,10 @@ class LocalFederation:
 
     def cohort(self, kind: type[Client]) -> Client:
         plan = self.plan
-        return kind(plan.config.training, plan.dataset, plan.state.with_statistics({}), self.samples, self.extremes)
+        cohort = kind(plan.config.training, plan.dataset, plan.state.with_statistics({}), self.samples, self.extremes)
+        if plan.device.type == "cpu":
+            tune_for_cpu(cohort.descent)
+        return cohort
 
     @cached_property
     def honest(self) -> Client:

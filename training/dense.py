@@ -1,7 +1,6 @@
 """Backpropagation written out for perceptrons, whose rounds are otherwise mostly framework overhead."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,11 +10,8 @@ from ..common.devices import to_device
 from ..common.layout import Layout
 from .descent import Randoms, Statistics
 from .dropout import dropout_factors
+from .onednn import USE_ONEDNN, onednn_product
 
-# PyTorch sends float32 products to MKL, which is usually the faster, but leaves AVX-512 unused on AMD.
-_CPU_INFO = Path("/proc/cpuinfo")
-_IS_AMD = _CPU_INFO.exists() and "AuthenticAMD" in _CPU_INFO.read_text()
-_USE_ONEDNN = _IS_AMD and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Below this many multiplications for each client, one batched call beats a call for each.
 _SEPARATE_CALLS_FROM = 2**21
 # Past this, a small client's padding would cost more than a call of its own.
@@ -131,19 +127,15 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
             return torch.bmm(left, right.mT, out=out)
         product = torch.bmm(left, right.mT)
         return product if out is None else out.copy_(product)
-    onednn = _USE_ONEDNN and left.dtype == torch.float32
+    onednn = USE_ONEDNN and left.dtype == torch.float32
     if out is None and right.stride(0) == 0:
-        return _onednn_product(left, right[0]) if onednn else left @ right[0].T
+        return onednn_product(left, right[0]) if onednn else left @ right[0].T
     out = left.new_empty(clients, rows, columns) if out is None else out
     for target, a, b in zip(out.unbind(), left.unbind(), right.unbind(), strict=True):
         if onednn:
-            target.copy_(_onednn_product(a.contiguous(), b))
+            target.copy_(onednn_product(a.contiguous(), b))
         elif target.dtype != a.dtype:
             target.copy_(a @ b.T)
         else:
             torch.mm(a, b.T, out=target)
     return out
-
-
-def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")

@@ -14,6 +14,7 @@ from ..common.modules import copy_to_train
 from ..common.randomness import torch_seeded
 from ..tasks.objectives import Objective
 from .dropout import key_dropout
+from .onednn import USE_ONEDNN, convolve_tokens
 from .precision import computing_in
 
 Randoms = Sequence[np.random.Generator]
@@ -68,6 +69,8 @@ class LoopDescent(_AutogradDescent):
         super().__init__(model, layout, objective, watched)
         if channels_last:
             self.model.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
+            if USE_ONEDNN:
+                convolve_tokens(self.model)
         self.tensors = self.model.state_dict(keep_vars=True)
         # Copying a large layer in costs as much as using it. Only layers that never write to their weights borrow.
         readers = [m for m in self.model.modules() if type(m) in (nn.Linear, nn.Embedding)]

@@ -4,10 +4,8 @@ glibc keeps freed blocks of up to 32 MiB in several pools, which the threads of 
 alone, these grow to several times a round's updates.
 """
 
-import ctypes
-import platform
+from ...common.glibc import M_MMAP_THRESHOLD, load_glibc
 
-_M_MMAP_THRESHOLD = -3
 _LARGE_BLOCK_BYTES = 2**18
 # Below this the memory is not worth the page faults.
 _LARGE_ROUND_BYTES = 2**24
@@ -16,10 +14,9 @@ _LARGE_ROUND_BYTES = 2**24
 class Allocator:
     def __init__(self, round_bytes: int = 0) -> None:
         """For large rounds, each large block in the process gets pages of its own from now on."""
-        wanted = round_bytes >= _LARGE_ROUND_BYTES and platform.libc_ver()[0] == "glibc"
-        self._glibc = ctypes.CDLL(None) if wanted else None
+        self._glibc = load_glibc() if round_bytes >= _LARGE_ROUND_BYTES else None
         if self._glibc:
-            self._glibc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+            self._glibc.mallopt(M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
     def trim(self) -> None:
         """Give back the pages of the small blocks, in which gRPC receives a message."""
