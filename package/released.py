@@ -126,7 +126,8 @@ class _Finder(MetaPathFinder):
             return ModuleSpec(fullname, _Alias())
         if name not in NAMES and name not in _PARENTS:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
+        # Later finders only: importing the package afresh installs a second one, and each would ask the other.
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(fullname, path, target) for finder in others)), None)
         if spec and spec.loader:
             _serve_lost_names(spec.loader, NAMES.get(name, {}))

@@ -33,3 +33,15 @@ def test_a_name_that_never_existed_is_still_an_error():
         _ = import_module("hedgerow.server.examiner").Invigilator
     with pytest.raises(ModuleNotFoundError):
         import_module("hedgerow.server.invigilator")
+
+
+def test_the_package_can_be_imported_afresh():
+    """Tools that reload an app drop its modules and import them again."""
+    script = """
+import sys, hedgerow
+for name in [name for name in sys.modules if name.startswith("hedgerow")]:
+    del sys.modules[name]
+import hedgerow.strategies as s
+print(s.geometry.__name__, s.Krum.__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "hedgerow.numerics.geometry Krum\n"
