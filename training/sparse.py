@@ -36,6 +36,9 @@ class SparseSGD:
         """Write new weights minus old, and return the mean loss. `altered` gives a batch that differs from its rows."""
         batches, losses = list(batches), []
         self._make_room(max(map(len, batches)))
+        for layer in self._layers:
+            # The padding too, where a client that diverged leaves NaN.
+            layer.weights.fill(0)
         for panel, own in self._pairs(weights):
             panel.copy_(own)
         for rows in batches:
@@ -75,9 +78,8 @@ class SparseSGD:
         layers = []
         for layer in self._dense.layers:
             (width, inputs), p = shapes[layer.weight], layer.dropout
-            dense = (inputs + 1, width), (width if layers else 0, inputs), (samples, width), (samples, width)
-            sparse = (samples, width + 1), (samples, width + 1), (inputs + 1, samples)
-            room = *(_panels(*shape) for shape in dense), *(_room(*shape) for shape in sparse)
+            dense = ((inputs // WIDE + 1) * WIDE, width), (samples, width), (samples, width)
+            room = *(_panels(*shape) for shape in dense), _room(inputs + 1, samples)
             layers.append(Layer._make([*room, width, dropped_below(p), 1 / (1 - p) if p < 1 else 0.0]))
         self._layers = tuple(layers)
 
@@ -87,8 +89,8 @@ class SparseSGD:
         for names, layer in zip(self._dense.layers, self._layers, strict=True):
             weights, biases = (views[key].split(layer.weights.shape[2]) for key in (names.weight, names.bias))
             for panel, weight, bias in zip(torch.from_numpy(layer.weights), weights, biases, strict=True):
-                yield panel[:-1, : len(bias)], weight.T
-                yield panel[-1, : len(bias)], bias
+                yield panel[: weight.shape[1], : len(bias)], weight.T
+                yield panel[weight.shape[1], : len(bias)], bias
 
 
 def _panels(rows: int, columns: int) -> np.ndarray:

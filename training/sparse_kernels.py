@@ -1,16 +1,15 @@
-"""Compiled loops behind `sparse`. Every product in them has a sparse left side and a dense right one.
+"""Compiled loops behind `sparse`. A product takes a layer's nonzero inputs one at a time.
 
 A dense matrix is held as (panels, rows, columns of a panel), so that one panel stays in the cache and a row of it fits
-the registers. A sparse row is a run of entries, which ends with a constant 1 if it is to meet a bias.
+the registers. A sparse row is a run of entries. A layer's last input is a constant 1, which meets its bias.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import njit
+
+from .sparse_rows import gather, scatter
 
 WIDE, NARROW = 64, 16
 ENTRY = np.dtype([("index", np.uint32), ("value", np.float32)])
@@ -32,64 +31,31 @@ class Layer(NamedTuple):
     """A linear layer's weights, and the room that a step needs for it."""
 
     weights: np.ndarray
-    """A row for each input, and then one for the bias."""
-    transposed: np.ndarray
-    """A row for each output. The first layer needs none."""
+    """A row for each input, one for the bias, and then padding to a multiple of WIDE."""
     outputs: np.ndarray
     errors: np.ndarray
-    active: Sparse
-    """The outputs that passed the ReLU and the dropout."""
-    active_errors: Sparse
-    inputs_by_column: Sparse
+    inputs: Sparse
+    """A row for each input, indexed by sample."""
     width: int
     dropped_below: int
     scale: float
 
 
-def _row_product(lanes: int) -> Any:
-    """Numba would keep a row's sums in memory. As one LLVM vector they stay in registers, on any processor."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        entries, start, stop, panel, out, row = arguments
-        entries, panel, out = (
-            context.make_array(signature.args[place])(context, builder, array).data
-            for place, array in ((0, entries), (3, panel), (4, out))
-        )
-        single, word = ir.FloatType(), ir.IntType(32)
-        vector, entry = ir.VectorType(single, lanes), ir.LiteralStructType([word, single])
-        entries, panel = builder.bitcast(entries, entry.as_pointer()), builder.bitcast(panel, vector.as_pointer())
-        target = builder.gep(builder.bitcast(out, vector.as_pointer()), [row])
-        # From zero: small terms added one by one to a weight would be rounded away.
-        total = cgutils.alloca_once_value(builder, vector(None))
-        with cgutils.for_range(builder, stop, start) as loop:
-            index, value = (builder.load(builder.gep(entries, [loop.index, word(field)])) for field in (0, 1))
-            first = builder.insert_element(vector(None), value, word(0))
-            factor = builder.shuffle_vector(first, first, ir.VectorType(word, lanes)(None))
-            other = builder.load(builder.gep(panel, [builder.zext(index, start.type)]), align=4)
-            term = builder.fmul(factor, other, flags=["contract"])
-            builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        builder.store(builder.fadd(builder.load(target, align=4), builder.load(total)), target, align=4)
-
-    def typed(_: Any, entries: Any, start: Any, stop: Any, panel: Any, out: Any, row: Any) -> Any:
-        return types.void(entries, types.intp, types.intp, panel, out, types.intp), emit
-
-    return intrinsic(typed)
-
-
-_add_wide_row, _add_narrow_row = _row_product(WIDE), _row_product(NARROW)
+_gather_wide, _gather_narrow, _scatter_wide = gather(WIDE), gather(NARROW), scatter(WIDE)
 
 
 @_compiled
-def _add_product(left: Sparse, right: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-    """out[rows] += left[rows] @ right"""
+def _add_product(left: Sparse, right: np.ndarray, out: np.ndarray, dots: Any) -> None:
+    """out += left @ right. `dots` is as for `gather`."""
     starts, stops, entries = left
+    rows = np.flatnonzero(stops > starts)
     for place in range(len(right)):
         panel, target = right[place], out[place]
         for row in rows:
             if panel.shape[1] == WIDE:
-                _add_wide_row(entries, starts[row], stops[row], panel, target, row)
+                _gather_wide(entries, starts[row], stops[row], target, row, panel, dots)
             else:
-                _add_narrow_row(entries, starts[row], stops[row], panel, target, row)
+                _gather_narrow(entries, starts[row], stops[row], target, row, panel, dots)
 
 
 @njit(inline="always")
@@ -119,35 +85,119 @@ def compress(inputs: np.ndarray, entries: np.ndarray) -> np.ndarray:
 
 @_compiled
 def _activate(layer: Layer, draws: np.ndarray, samples: int) -> None:
-    outputs, (starts, stops, entries), width = layer.outputs, layer.active, layer.width
-    lanes, least, scale, stop = outputs.shape[2], np.uint16(layer.dropped_below), np.float32(layer.scale), 0
-    values = np.empty(width, np.float32)
-    for sample in range(samples):
-        for panel in range(len(outputs)):
-            own, target = outputs[panel, sample], values[panel * lanes : (panel + 1) * lanes]
-            for k in range(len(target)):
+    least, scale, lanes = np.uint16(layer.dropped_below), np.float32(layer.scale), layer.outputs.shape[2]
+    for panel in range(len(layer.outputs)):
+        count = min(lanes, layer.width - panel * lanes)
+        for sample in range(samples):
+            own = layer.outputs[panel, sample]
+            for k in range(count):
                 # Written so that NaN passes, as it does through PyTorch's ReLU.
-                target[k] = np.float32(0) if own[k] <= 0 else own[k] * scale
-        if len(draws):
-            drawn = draws[sample * width :]
-            for k in range(width):
-                values[k] = values[k] if drawn[k] >= least else np.float32(0)
-        starts[sample] = stop
-        stop = stops[sample] = _append_one(width, entries, _append_nonzero(values, 0, entries, stop))
+                own[k] = np.float32(0) if own[k] <= 0 else own[k] * scale
+            if len(draws):
+                drawn = draws[sample * layer.width + panel * lanes :]
+                for k in range(count):
+                    own[k] = own[k] if drawn[k] >= least else np.float32(0)
+
+
+@_compiled
+def _forward_wide(layer: Layer, below: Layer, samples: int) -> None:
+    (starts, stops, entries), lanes, stop = layer.inputs, below.outputs.shape[2], 0
+    for row in range(below.width):
+        starts[row] = stop
+        stop = stops[row] = _append_nonzero(below.outputs[row // lanes, :samples, row % lanes], 0, entries, stop)
+    starts[-1], stops[-1] = stop, _append_nonzero(np.ones(samples, np.float32), 0, entries, stop)
+    for panel in range(len(layer.weights)):
+        weights, outputs = layer.weights[panel], layer.outputs[panel]
+        outputs.fill(0)
+        for row in range(len(starts)):
+            _scatter_wide(entries, starts[row], stops[row], weights, row, outputs)
+
+
+@_compiled
+def _back_wide(layer: Layer, below: Layer, has_error: np.ndarray) -> None:
+    (starts, stops, entries), stop = layer.inputs, 0
+    # Keep only the entries of samples that have an error.
+    for row in range(len(starts)):
+        own, starts[row] = entries[starts[row] : stops[row]], stop
+        for k in range(len(own)):
+            entries[np.uint64(stop)] = own[k]
+            stop += has_error[own[k]["index"]]
+        stops[row] = stop
+    # The layer below needs an error only where it was active, which is at these entries.
+    dots = np.zeros(stop, np.float32)
+    _add_product(layer.inputs, layer.errors, layer.weights, dots)
+    below.errors.fill(0)
+    lanes, scale = below.errors.shape[2], np.float32(below.scale)
+    for row in range(below.width):
+        own, source = entries[starts[row] : stops[row]], dots[starts[row] : stops[row]]
+        target = below.errors[row // lanes, :, row % lanes]
+        for k in range(len(own)):
+            target[own[k]["index"]] = source[k] * scale
+
+
+@njit(inline="always")
+def _add(target: np.ndarray, term: np.ndarray) -> None:
+    target, term = target.reshape(-1), term.reshape(-1)
+    for k in range(len(term)):
+        target[k] += term[k]
+
+
+@_compiled
+def _forward_narrow(layer: Layer, below: Layer, samples: int) -> None:
+    """With so few outputs, a dense product costs less than finding the zeros."""
+    # Where a part of the weights reaches the bias or the padding, the outputs below are zero.
+    lanes = below.outputs.shape[2]
+    for panel in range(len(layer.weights)):
+        weights, outputs = layer.weights[panel], layer.outputs[panel][:samples]
+        for sample in range(samples):
+            for k in range(NARROW):
+                outputs[sample, k] = weights[below.width, k]
+        for part in range(len(below.outputs)):
+            _add(outputs, below.outputs[part][:samples] @ weights[part * lanes : (part + 1) * lanes])
+
+
+@_compiled
+def _back_narrow(layer: Layer, below: Layer, samples: int) -> None:
+    lanes, scale = below.outputs.shape[2], np.float32(below.scale)
+    below.errors.fill(0)
+    for panel in range(len(layer.weights)):
+        weights, errors = layer.weights[panel], layer.errors[panel][:samples]
+        for part in range(len(below.outputs)):
+            own, inputs = weights[part * lanes : (part + 1) * lanes], below.outputs[part][:samples]
+            passed, active, target = (errors @ own.T).reshape(-1), inputs.reshape(-1), below.errors[part].reshape(-1)
+            for k in range(len(passed)):
+                target[k] += passed[k] * scale if active[k] != 0 else np.float32(0)
+            _add(own, inputs.T @ errors)
+        _add(weights[below.width], np.ones(samples, np.float32) @ errors)
+
+
+@_compiled
+def _back_first(layer: Layer, batch: Sparse, has_error: np.ndarray) -> None:
+    starts, stops, entries = layer.inputs
+    stops[:] = starts
+    for sample in np.flatnonzero(has_error):
+        own = batch.entries[batch.starts[sample] : batch.stops[sample]]
+        for k in range(len(own)):
+            row = own[k]["index"]
+            entry = entries[np.uint64(stops[row])]
+            entry["index"], entry["value"] = sample, own[k]["value"]
+            stops[row] += 1
+    _add_product(layer.inputs, layer.errors, layer.weights, None)
 
 
 @_compiled
 def _cross_entropy(layer: Layer, labels: np.ndarray, rate: float) -> tuple[float, np.ndarray]:
-    """Set the last layer's errors, times the rate. Returns the mean loss, and the samples that have an error."""
+    """Set the last layer's errors, times the rate. Returns the mean loss, and whether each sample has an error."""
     samples, lanes, loss = len(labels), layer.outputs.shape[2], 0.0
-    errors = np.empty((samples, layer.width), np.float32)
+    errors, steepest = np.empty((samples, layer.width), np.float32), np.float32(0)
+    panels, places = np.divmod(np.arange(layer.width, dtype=np.uint64), np.uint64(lanes))
     for sample in range(samples):
         row, label = errors[sample], labels[sample]
         if not 0 <= label < layer.width:
             raise IndexError("a label is not one of the model's classes")
         largest, total = np.float32(-np.inf), np.float32(0)
         for k in range(len(row)):
-            row[k] = layer.outputs[k // lanes, sample, k % lanes]
+            row[k] = layer.outputs[panels[k], sample, places[k]]
             largest = max(largest, row[k])
         loss += largest - row[label]
         for k in range(len(row)):
@@ -156,86 +206,42 @@ def _cross_entropy(layer: Layer, labels: np.ndarray, rate: float) -> tuple[float
         loss += np.log(total)
         for k in range(len(row)):
             row[k] = np.float32(k == label) - row[k] / total
-    floor, factor = np.abs(errors).max() * _NEGLIGIBLE, np.float32(rate / samples)
-    (starts, stops, entries), stop = layer.active_errors, 0
+            steepest = max(steepest, abs(row[k]))
+    floor, factor, has_error = steepest * _NEGLIGIBLE, np.float32(rate / samples), np.zeros(samples, np.bool_)
     for sample in range(samples):
-        row = errors[sample]
-        for k in range(len(row)):
-            row[k] = np.float32(0) if abs(row[k]) < floor else row[k] * factor
-            layer.errors[k // lanes, sample, k % lanes] = row[k]
-        starts[sample] = stop
-        stop = stops[sample] = _append_nonzero(row, 0, entries, stop)
-    return loss / samples, np.flatnonzero(stops[:samples] > starts[:samples])
-
-
-@_compiled
-def _transpose(layer: Layer, inputs: int) -> None:
-    lanes, input_lanes = layer.weights.shape[2], layer.transposed.shape[2]
-    for first in range(0, inputs, input_lanes):
-        for output in range(layer.width):
-            source = layer.weights[output // lanes, first:, output % lanes]
-            target = layer.transposed[first // input_lanes, output]
-            for k in range(min(input_lanes, inputs - first)):
-                target[k] = source[k]
-
-
-@_compiled
-def _pass_back(layer: Layer, below: Layer, samples: np.ndarray) -> None:
-    _transpose(layer, below.width)
-    # The outputs are spent once their entries exist.
-    raw, errors, scale = below.outputs, below.errors, np.float32(below.scale)
-    raw.fill(0)
-    errors.fill(0)
-    _add_product(layer.active_errors, layer.transposed, raw, samples)
-    (starts, stops, entries), passed = below.active, below.active_errors
-    shift, mask = np.uint64(np.log2(raw.shape[2])), np.uint64(raw.shape[2] - 1)
-    for sample in samples:
-        start, stop = starts[sample], stops[sample] - 1
-        passed.starts[sample], passed.stops[sample] = start, stop
-        own, target = entries[start:stop], passed.entries[start:stop]
-        for k in range(len(own)):
-            index = np.uint64(own[k]["index"])
-            place = index >> shift, np.uint64(sample), index & mask
-            errors[place] = target[k]["value"] = raw[place] * scale
-            target[k]["index"] = index
-
-
-@_compiled
-def _update(layer: Layer, inputs: Sparse, samples: np.ndarray) -> None:
-    starts, stops, entries = layer.inputs_by_column
-    stops[:] = starts
-    for sample in samples:
-        own = inputs.entries[inputs.starts[sample] : inputs.stops[sample]]
-        for k in range(len(own)):
-            column = own[k]["index"]
-            entry = entries[np.uint64(stops[column])]
-            entry["index"], entry["value"] = sample, own[k]["value"]
-            stops[column] += 1
-    _add_product(layer.inputs_by_column, layer.errors, layer.weights, np.flatnonzero(stops > starts))
+        for k, error in enumerate(errors[sample]):
+            error = np.float32(0) if abs(error) < floor else error * factor
+            layer.errors[panels[k], sample, places[k]] = error
+            has_error[sample] |= error != 0
+    return loss / samples, has_error
 
 
 @_compiled
 def step(
     layers: tuple[Layer, ...],
-    inputs: Sparse,
+    batch: Sparse,
     labels: np.ndarray,
     draws: tuple[np.ndarray, ...],
     rate: float,
     loss_limit: float,
 ) -> float:
     """One step of SGD, in place, unless the loss is past its limit. Returns the loss."""
-    samples = np.arange(len(labels))
-    for depth in range(len(layers)):
-        layer = layers[depth]
-        layer.outputs.fill(0)
-        _add_product(layers[depth - 1].active if depth else inputs, layer.weights, layer.outputs, samples)
-        if depth < len(layers) - 1:
-            _activate(layer, draws[depth], len(labels))
-    loss, samples = _cross_entropy(layers[-1], labels, rate)
+    layers[0].outputs.fill(0)
+    _add_product(batch, layers[0].weights, layers[0].outputs, None)
+    for depth in range(1, len(layers)):
+        layer, below = layers[depth], layers[depth - 1]
+        _activate(below, draws[depth - 1], len(labels))
+        if layer.outputs.shape[2] == WIDE:
+            _forward_wide(layer, below, len(labels))
+        else:
+            _forward_narrow(layer, below, len(labels))
+    loss, has_error = _cross_entropy(layers[-1], labels, rate)
     if loss_limit and not loss <= loss_limit:
         return loss
-    for depth in range(len(layers) - 1, -1, -1):
-        if depth:
-            _pass_back(layers[depth], layers[depth - 1], samples)
-        _update(layers[depth], layers[depth - 1].active if depth else inputs, samples)
+    for depth in range(len(layers) - 1, 0, -1):
+        if layers[depth].outputs.shape[2] == WIDE:
+            _back_wide(layers[depth], layers[depth - 1], has_error)
+        else:
+            _back_narrow(layers[depth], layers[depth - 1], len(labels))
+    _back_first(layers[0], batch, has_error)
     return loss

@@ -26,7 +26,7 @@ def sparse_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("hidden", [(), (7,), (64,), (33, 130), (128, 16, 70)])
+@pytest.mark.parametrize("hidden", [(), (7,), (64,), (33, 130), (128, 16, 70), (20, 32, 17), (63, 65)])
 def test_sparse_steps_are_torch_optims(hidden, sparse_calls):
     model = seeded(64, *hidden, 10)
     out, _ = train(model, batching="sparse")
@@ -119,6 +119,17 @@ def test_a_model_that_has_diverged_gives_no_finite_update_or_loss():
     weights[3] = torch.nan
     assert client.train(weights, 1, 0.1, out).isnan().all()
     assert out.isnan().any(dim=1).all()
+
+
+@pytest.mark.parametrize("hidden", [(40,), (7, 70), (128, 256)])
+def test_a_round_that_diverged_leaves_nothing_behind(hidden):
+    model = seeded(64, *hidden, 10)
+    _, client = train(model, batching="sparse")
+    weights, outs = client.layout.flatten(model.state_dict()), torch.empty(3, len(ROWS), client.layout.size)
+    for scale, out in zip((1, 1e30, 1), outs, strict=True):
+        client.train(weights * scale, 1, 0.1, out)
+    assert not outs[1].isfinite().all()
+    assert torch.equal(outs[0], outs[2])
 
 
 @pytest.mark.parametrize(
