@@ -11,7 +11,7 @@ from ..tasks import Dataset, Samples
 from . import sparse_kernels as kernels
 from .dense import DenseDescent
 from .dropout import draws, dropped_below
-from .sparse_kernels import ENTRY, NARROW, WIDE, Layer, Sparse
+from .sparse_kernels import BLOCK_ROWS, ENTRY, NARROW, WIDE, Layer, Sparse
 
 _COMPRESSED_AT_ONCE = 2**22
 
@@ -74,6 +74,7 @@ class SparseSGD:
     def _make_room(self, samples: int) -> None:
         if self._layers and samples <= self._layers[0].outputs.shape[1]:
             return
+        samples += -samples % BLOCK_ROWS
         shapes = {slot.key: slot.shape for slot in self._dense.layout.slots}
         layers = []
         for layer in self._dense.layers:

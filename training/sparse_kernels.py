@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from .sparse_rows import gather, scatter
+from .sparse_rows import block, gather, prefetch, scatter
 
 WIDE, NARROW = 64, 16
+BLOCK_ROWS = 8
 ENTRY = np.dtype([("index", np.uint32), ("value", np.float32)])
 # An error this far below its batch's largest would be lost when float32 adds the two.
 _NEGLIGIBLE = 2.0**-24
@@ -33,6 +34,7 @@ class Layer(NamedTuple):
     weights: np.ndarray
     """A row for each input, one for the bias, and then padding to a multiple of WIDE."""
     outputs: np.ndarray
+    """A row for each sample, and then padding to a multiple of BLOCK_ROWS. So has `errors`."""
     errors: np.ndarray
     inputs: Sparse
     """A row for each input, indexed by sample."""
@@ -42,6 +44,7 @@ class Layer(NamedTuple):
 
 
 _gather_wide, _gather_narrow, _scatter_wide = gather(WIDE), gather(NARROW), scatter(WIDE)
+_add_block = block(BLOCK_ROWS, NARROW)
 
 
 @_compiled
@@ -52,6 +55,10 @@ def _add_product(left: Sparse, right: np.ndarray, out: np.ndarray, dots: Any) ->
     for place in range(len(right)):
         panel, target = right[place], out[place]
         for row in rows:
+            if place == 0 and row + 2 < len(starts):
+                # A batch's rows lie all over the training set.
+                for ahead in range(starts[row + 2], stops[row + 2], 8):
+                    prefetch(entries, ahead)
             if panel.shape[1] == WIDE:
                 _gather_wide(entries, starts[row], stops[row], target, row, panel, dots)
             else:
@@ -135,40 +142,48 @@ def _back_wide(layer: Layer, below: Layer, has_error: np.ndarray) -> None:
             target[own[k]["index"]] = source[k] * scale
 
 
-@njit(inline="always")
-def _add(target: np.ndarray, term: np.ndarray) -> None:
-    target, term = target.reshape(-1), term.reshape(-1)
-    for k in range(len(term)):
-        target[k] += term[k]
+@_compiled
+def _add_dense_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    """out += left @ right, in whole blocks."""
+    for row in range(0, len(left), BLOCK_ROWS):
+        for column in range(0, out.shape[1], NARROW):
+            _add_block(left, right, out, row, column)
 
 
 @_compiled
 def _forward_narrow(layer: Layer, below: Layer, samples: int) -> None:
     """With so few outputs, a dense product costs less than finding the zeros."""
-    # Where a part of the weights reaches the bias or the padding, the outputs below are zero.
     lanes = below.outputs.shape[2]
     for panel in range(len(layer.weights)):
-        weights, outputs = layer.weights[panel], layer.outputs[panel][:samples]
+        weights, outputs = layer.weights[panel], layer.outputs[panel]
         for sample in range(samples):
             for k in range(NARROW):
                 outputs[sample, k] = weights[below.width, k]
+        # Where a part of the weights reaches the bias or the padding, the outputs below are zero.
         for part in range(len(below.outputs)):
-            _add(outputs, below.outputs[part][:samples] @ weights[part * lanes : (part + 1) * lanes])
+            _add_dense_product(below.outputs[part][:samples], weights[part * lanes :], outputs)
 
 
 @_compiled
 def _back_narrow(layer: Layer, below: Layer, samples: int) -> None:
     lanes, scale = below.outputs.shape[2], np.float32(below.scale)
-    below.errors.fill(0)
+    for part in range(len(below.outputs)):
+        inputs, passed = below.outputs[part][:samples], below.errors[part]
+        passed.fill(0)
+        for panel in range(len(layer.weights)):
+            errors, own = layer.errors[panel][:samples], layer.weights[panel][part * lanes : (part + 1) * lanes]
+            count = min(NARROW, layer.width - panel * NARROW)
+            _add_dense_product(errors[:, :count], own.T[:count].copy(), passed)
+            _add_dense_product(inputs.T, errors, own)
+        active, passed = inputs.reshape(-1), passed.reshape(-1)
+        for k in range(len(active)):
+            passed[k] = passed[k] * scale if active[k] != 0 else np.float32(0)
     for panel in range(len(layer.weights)):
-        weights, errors = layer.weights[panel], layer.errors[panel][:samples]
-        for part in range(len(below.outputs)):
-            own, inputs = weights[part * lanes : (part + 1) * lanes], below.outputs[part][:samples]
-            passed, active, target = (errors @ own.T).reshape(-1), inputs.reshape(-1), below.errors[part].reshape(-1)
-            for k in range(len(passed)):
-                target[k] += passed[k] * scale if active[k] != 0 else np.float32(0)
-            _add(own, inputs.T @ errors)
-        _add(weights[below.width], np.ones(samples, np.float32) @ errors)
+        total = np.zeros(NARROW, np.float32)
+        for sample in range(samples):
+            for k in range(NARROW):
+                total[k] += layer.errors[panel, sample, k]
+        layer.weights[panel, below.width] += total
 
 
 @_compiled

@@ -40,9 +40,11 @@ class _Code:
         builder = self.builder
         entries = builder.bitcast(entries, ir.LiteralStructType([_WORD, ir.FloatType()]).as_pointer())
         index, value = (builder.load(builder.gep(entries, [place, _WORD(field)])) for field in (0, 1))
-        first = builder.insert_element(self.vector(None), value, _WORD(0))
-        everywhere = builder.shuffle_vector(first, first, ir.VectorType(_WORD, self.vector.count)(None))
-        return builder.zext(index, place.type), everywhere
+        return builder.zext(index, place.type), self.in_every_lane(value)
+
+    def in_every_lane(self, value: Any) -> Any:
+        first = self.builder.insert_element(self.vector(None), value, _WORD(0))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(_WORD, self.vector.count)(None))
 
     def sum(self, vector: Any) -> Any:
         while half := vector.type.count // 2:
@@ -93,3 +95,43 @@ def gather(lanes: int) -> Any:
         return types.void(entries, types.intp, types.intp, own, types.intp, others, dots), emit
 
     return intrinsic(typed)
+
+
+def block(rows: int, lanes: int) -> Any:
+    """Add to `out` the rows x lanes block of left @ right that starts at (row, column). Only `left` may be strided."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        code, (row, column) = _Code(lanes, context, builder, signature, arguments), arguments[3:]
+        arrays = [context.make_array(signature.args[k])(context, builder, arguments[k]) for k in range(3)]
+
+        def element(which: int, *place: Any) -> Any:
+            return cgutils.get_item_pointer(context, builder, signature.args[which], arrays[which], place)
+
+        places = [builder.add(row, row.type(offset)) for offset in range(rows)]
+        totals = [cgutils.alloca_once_value(builder, code.vector(None)) for _ in places]
+        with cgutils.for_range(builder, builder.extract_value(arrays[0].shape, 1)) as loop:
+            right = code.load(code.row(element(1, loop.index, column), row.type(0)))
+            for place, total in zip(places, totals, strict=True):
+                code.add(total, code.times(code.in_every_lane(builder.load(element(0, place, loop.index))), right))
+        for place, total in zip(places, totals, strict=True):
+            code.add(code.row(element(2, place, column), row.type(0)), code.load(total))
+
+    def typed(_: Any, left: Any, right: Any, out: Any, row: Any, column: Any) -> Any:
+        return types.void(left, right, out, types.intp, types.intp), emit
+
+    return intrinsic(typed)
+
+
+def _typed_prefetch(_: Any, entries: Any, place: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        entries, place = _Code(1, context, builder, signature, arguments).values
+        address = builder.bitcast(builder.gep(entries, [place]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _WORD, _WORD, _WORD])
+        # For reading, into the second-level cache, as data.
+        hints = _WORD(0), _WORD(2), _WORD(1)
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *hints])
+
+    return types.void(entries, types.intp), emit
+
+
+prefetch: Any = intrinsic(_typed_prefetch)
