@@ -22,7 +22,7 @@ Algorithm = Annotated[
     str | None, Option(help="fedavg (the default), fedsgd, fedprox:mu=0.1 or another in `hedgerow list`.")
 ]
 Partition = Annotated[str | None, Option(help="iid, dirichlet:alpha=0.1, or natural for a data set's own users.")]
-Strategy = Annotated[str | None, Option(help="The rule, such as median or krum:f=3; see `hedgerow list`.")]
+Strategy = Annotated[str | None, Option(help="recommended (the default), krum:f=3 or another in `hedgerow list`.")]
 Attack = Annotated[str | None, Option(help="The attack, such as alie, ipm:epsilon=100 or none.")]
 Clients = Annotated[int | None, Option(help="How many clients, attackers included.")]
 Byzantine = Annotated[int | None, Option(help="How many of them attack: those with the lowest ids.")]
@@ -60,7 +60,7 @@ def run(
 ) -> None:
     """Train a federation on this machine.
 
-    With no arguments: 20 clients on digits, five of them attacking, defended by ClippedClustering.
+    With no arguments: 20 clients on digits, five of them attacking, defended by the recommended rule.
     """
     config = config_from(context.params, defaults={})
 

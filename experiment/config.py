@@ -137,7 +137,7 @@ class Training(BaseModel):
 class Config(Training):
     """Every setting: those that clients receive, and those that stay on the server."""
 
-    strategy: Annotated[str, DEFENCE] = "clipped-clustering"
+    strategy: Annotated[str, DEFENCE] = TODAY
     f: Annotated[int | None, DEFENCE, Field(ge=0)] = None
     same_f: Annotated[bool, DEFENCE] = False
     weighted: Annotated[bool, DEFENCE] = False
