@@ -14,6 +14,7 @@ from ..numerics.order_statistics import middle_mean
 from ..strategies.context import RoundContext
 from ..strategies.rule import Rule
 from ..strategies.state import State, entries_under, prefixed
+from .tolerance import fewest_replies
 from .updates import Updates
 
 Optimiser = Callable[[Tensor, Mapping[str, Tensor]], tuple[Tensor, Mapping[str, Tensor]]]
@@ -143,10 +144,6 @@ class Stepper:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self.rule.restore(entries_under("rule.", state))
         self._velocity, self._optimiser_state = state.get("velocity"), entries_under("optimiser.", state)
-
-
-def fewest_replies(rule: Rule, quorum: int) -> int:
-    return max(quorum, rule.fewest_clients(rule.f or 0))
 
 
 def median_metrics(reports: list[dict[str, float]]) -> dict[str, float]:

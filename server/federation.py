@@ -8,7 +8,7 @@ from functools import partial
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
-from ..aggregation.step import fewest_replies
+from ..aggregation.tolerance import fewest_replies
 from ..aggregation.updates import Updates
 from ..common import protocol
 from ..common.errors import HedgerowError, excerpt, listing
