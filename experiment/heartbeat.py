@@ -23,6 +23,8 @@ class Presence(BaseModel):
     """How long each client's last update took, or the awaited one if it has already taken longer."""
     unready: dict[int, str] = {}
     credentials: str | None = None
+    paused: str | None = None
+    """Why the roster cannot be read."""
     waiting: bool = False
     """Whether too few are connected to go on."""
 

@@ -10,10 +10,11 @@ import grpc
 
 from ...client.participant import Participant
 from ...common import protocol
-from ...common.errors import HedgerowError, InputError, excerpt
+from ...common.errors import HedgerowError, InputError, excerpt, listing
 from ...common.npy import read_npy, write_npy
 from ...tasks.tables.sites import UnfitError
 from . import wire
+from .accounts import strangers_at
 from .addresses import Address
 from .credentials import SERVER_NAME, Credential
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _REFUSALS = {grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ALREADY_EXISTS}
 _RETRY_SECONDS = 0.5
+_ACROSS_ACCOUNTS = "pass --credential, or trust whoever it is with --insecure"
 _OPTIONS = [
     ("grpc.max_receive_message_length", protocol.MAX_REQUEST_BYTES),
     # Pings notice a server that vanished without closing the connection.
@@ -33,11 +35,13 @@ _OPTIONS = [
 
 
 def open_channel(address: Address, credential: Credential | None) -> grpc.Channel:
+    # gRPC would send even loopback through a web proxy, whose account nobody has checked.
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
     if credential is None:
-        return grpc.insecure_channel(str(address), _OPTIONS)
+        return grpc.insecure_channel(str(address), options)
     pems = (credential.authority, credential.key, credential.certificate)
     tls = grpc.ssl_channel_credentials(*(pem.encode() for pem in pems))
-    return grpc.secure_channel(str(address), tls, [*_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)])
+    return grpc.secure_channel(str(address), tls, [*options, ("grpc.ssl_target_name_override", SERVER_NAME)])
 
 
 @contextmanager
@@ -51,15 +55,25 @@ def open_stream(address: Address, credential: Credential | None) -> Iterator[tup
             replies.put(None)
 
 
-def take_part(participant: Participant, address: Address, credential: Credential | None, patience: float) -> None:
-    """Answer requests until the run ends. Raises if refused, or after `patience` seconds without a server."""
+def take_part(
+    participant: Participant, address: Address, credential: Credential | None, patience: float, insecure: bool = False
+) -> None:
+    """Answer requests until the run ends. Raises if refused, or after `patience` seconds without a server.
+
+    With no credential, a client on loopback answers only a process of its own account, unless it is `insecure`.
+    """
+    own_account_only = address.is_loopback and not (credential or insecure)
     last_contact, met, trouble = time.monotonic(), False, None
     while True:
-        connected = False
+        connected, details = False, "the stream ended"
         try:
             with open_stream(address, credential) as (requests, replies):
                 for content in requests:
                     if not connected:
+                        # Only now is the other end surely in a process's hands, and nothing has been sent to it yet.
+                        if own_account_only and not _is_own_server(address):
+                            details = f"cannot tell whose process listens there; {_ACROSS_ACCOUNTS}"
+                            break
                         log.info("client %d connected to %s", participant.client, address)
                     connected = met = True
                     request = wire.decode_request(content)
@@ -72,7 +86,7 @@ def take_part(participant: Participant, address: Address, credential: Credential
                             requests, replies, wire.encode_response(request.kind, wire.Response(error=str(unfit)))
                         )
                         raise InputError(unfit.detail) from None
-            code, details = grpc.StatusCode.UNAVAILABLE, "the stream ended"
+            code = grpc.StatusCode.UNAVAILABLE
         except grpc.RpcError as error:
             code, details = error.code(), excerpt(error.details(), 400)
         if code in _REFUSALS:
@@ -88,6 +102,13 @@ def take_part(participant: Participant, address: Address, credential: Credential
             log.warning("no stream to %s (%s); trying again for up to %g s", address, details, patience)
             trouble = code
         time.sleep(_RETRY_SECONDS)
+
+
+def _is_own_server(address: Address) -> bool:
+    """Raises for another account's. False if the system does not show whose it is, as when it has just left."""
+    if strangers := strangers_at(address):
+        raise InputError(f"another account (user id {listing(strangers)}) listens on {address}; {_ACROSS_ACCOUNTS}")
+    return strangers is not None
 
 
 def _withdraw(requests: Iterator[bytes], replies: SimpleQueue, last_reply: bytes) -> None:

@@ -1,5 +1,6 @@
 """A Flower `Grid` over the gRPC stream."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ import grpc
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, RecordDict
 
 from ...common import protocol
+from ...common.errors import HedgerowError
 from ...experiment.heartbeat import Presence
 from ...flower.screening import Answer
 from ...server.relay import RelayGrid
@@ -17,11 +19,14 @@ from .allocator import Allocator
 from .link import Link
 from .server import GREETING_SECONDS, StreamServer
 
+log = logging.getLogger(__name__)
+
 
 class StreamGrid(RelayGrid):
-    def __init__(self, server: StreamServer, round_bytes: int = 0) -> None:
+    def __init__(self, server: StreamServer, round_bytes: int = 0, patience: float = math.inf) -> None:
+        """`patience` is how many seconds the rounds may pause for a roster that cannot be read."""
         super().__init__()
-        self.server, self._allocator = server, Allocator(round_bytes)
+        self.server, self._allocator, self._patience = server, Allocator(round_bytes), patience
         self._asked_at: dict[int, float] = {}
         self._took: dict[int, float] = {}
 
@@ -35,6 +40,7 @@ class StreamGrid(RelayGrid):
             awaited=sorted(awaited),
             reply_seconds=seconds,
             credentials=server.credentials and str(server.credentials.resolve()),
+            paused=server.roster_trouble,
         )
 
     def _time(self, client: int, reply: Future[bytes]) -> None:
@@ -48,10 +54,24 @@ class StreamGrid(RelayGrid):
         reply.add_done_callback(note)
 
     def get_node_ids(self) -> list[int]:
-        return sorted(self.server.links())
+        return sorted(self._admitted())
+
+    def _admitted(self) -> dict[int, Link]:
+        """Waits while the roster cannot be read, since the change that spoilt it may be a revocation."""
+        deadline, paused = time.monotonic() + self._patience, False
+        while True:
+            links = self.server.links()
+            if not (trouble := self.server.roster_trouble):
+                return links
+            if time.monotonic() > deadline:
+                raise HedgerowError(f"{trouble}. Restore the roster, and continue the run with --resume")
+            if not paused:
+                log.warning("%s; the rounds pause for up to %g s, until it can be read", trouble, self._patience)
+            paused = True
+            time.sleep(0.1)
 
     def exchange(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> dict[int, Answer]:
-        links = self.server.links()
+        links = self._admitted()
         replies = self._ask(kind, requests, links)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         # In slices: a signal that lands just as a wait begins, or on another thread, does not end that wait.

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
 from ...common import protocol
-from ...common.errors import InputError, excerpt
+from ...common.errors import InputError, excerpt, listing
 from . import wire
+from .accounts import strangers_at
 from .addresses import Address
 from .credentials import Credential, Roster, read_roster, serial_of
 from .link import Link
@@ -28,12 +30,19 @@ _GREETING = wire.encode_request(wire.Request(protocol.QUERY, config={protocol.PR
 
 
 class StreamServer:
-    """With credentials, TLS refuses strangers before any of our code runs, and a certificate is the client's id."""
+    """With credentials, TLS refuses strangers before any of our code runs, and a certificate is the client's id.
 
-    def __init__(self, address: Address, clients: int, reply_bytes: int, credentials: Path | None) -> None:
+    Without them, a server on loopback admits the processes of its own account, or anyone's if it is `insecure`.
+    """
+
+    def __init__(
+        self, address: Address, clients: int, reply_bytes: int, credentials: Path | None, insecure: bool = False
+    ) -> None:
         self.clients, self.credentials = clients, credentials
+        self.own_account_only = address.is_loopback and not (credentials or insecure)
         self._roster = read_roster(credentials) if credentials else {}
-        self._roster_trouble = ""
+        self.roster_trouble: str | None = None
+        """Why the roster could not be read at the last try."""
         self._links: dict[int, Link] = {}
         self._greeting: dict[Link, float] = {}
         self._lock = threading.Lock()
@@ -47,6 +56,7 @@ class StreamServer:
             maximum_concurrent_rpcs=streams,
         )
         self.address = Address(address.host, self._bind(address))
+        self._refused_accounts: set[int] = set()
         self._server.start()
         threading.Thread(target=self._close_silent_streams, daemon=True).start()
 
@@ -64,15 +74,13 @@ class StreamServer:
             ) from error
 
     def roster(self) -> Roster:
-        """As on disk now. While the file cannot be read, as during a copy, the last good one stands."""
+        """As on disk now. While the file cannot be read, this is the last good one and `roster_trouble` is set."""
         try:
             # The last heartbeat comes after the stop, when throwaway credentials are gone.
             if self.credentials and not self._stopped.is_set():
-                self._roster, self._roster_trouble = read_roster(self.credentials), ""
+                self._roster, self.roster_trouble = read_roster(self.credentials), None
         except InputError as error:
-            if self._roster_trouble != str(error):
-                log.warning("%s; until it can be read, no revocation takes effect", error)
-            self._roster_trouble = str(error)
+            self.roster_trouble = str(error)
         return self._roster
 
     def expected(self) -> set[int]:
@@ -110,8 +118,12 @@ class StreamServer:
             peer: Any = context.auth_context()
             serial = serial_of(peer["x509_pem_cert"][0])
             client = next((c for c, valid in self.roster().items() if valid == serial), None)
+            if self.roster_trouble:
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the server cannot read its roster just now")
             if client is None:
                 context.abort(grpc.StatusCode.PERMISSION_DENIED, "its credential was revoked")
+        elif self.own_account_only:
+            self._require_own_account(context)
         link = Link(incoming, context, serial)
         with self._lock:
             self._greeting[link] = time.monotonic() + GREETING_SECONDS
@@ -122,6 +134,18 @@ class StreamServer:
         yield from link.outgoing()
         assert link.verdict
         context.abort(*link.verdict)
+
+    def _require_own_account(self, context: grpc.ServicerContext) -> None:
+        strangers = strangers_at(Address.parse(unquote(context.peer()).partition(":")[2]), facing=self.address)
+        advice = "use credentials from `hedgerow enroll`, or start the server with --insecure"
+        if strangers is None:
+            # Worth another try: the system's table can miss a socket while others come and go.
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"the server cannot tell which account this is; {advice}")
+        elif strangers:
+            if strangers - self._refused_accounts:
+                self._refused_accounts |= strangers
+                log.warning("refused a client of another account (user id %s)", listing(strangers))
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, f"it admits only its own account's processes; {advice}")
 
     def _greeted(self, link: Link, client: int | None, reply: Future[bytes]) -> None:
         if not reply.exception():

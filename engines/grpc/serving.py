@@ -23,15 +23,15 @@ _FAREWELL_SECONDS = 30
 
 
 @contextmanager
-def listening(plan: Plan, address: Address, credentials: Path | None) -> Iterator[StreamGrid]:
+def listening(plan: Plan, address: Address, credentials: Path | None, insecure: bool = False) -> Iterator[StreamGrid]:
     """Clients are dismissed if the block ends well, and otherwise left waiting for a restart."""
     values = plan.layout.size * plan.config.per_round
     if plan.device.type == "cpu":
         # Before any client is kept waiting by it.
         load_compiler(values)
-    server = StreamServer(address, plan.config.clients, largest_reply(plan), credentials)
+    server = StreamServer(address, plan.config.clients, largest_reply(plan), credentials, insecure)
     try:
-        grid = StreamGrid(server, 4 * values)
+        grid = StreamGrid(server, 4 * values, plan.config.join_timeout)
         yield grid
         grid.dismiss()
     finally:
@@ -39,13 +39,20 @@ def listening(plan: Plan, address: Address, credentials: Path | None) -> Iterato
 
 
 def serve(
-    config: Config, out: Path | None, resume: bool, on_round: OnRound, address: Address, credentials: Path | None
+    config: Config,
+    out: Path | None,
+    resume: bool,
+    on_round: OnRound,
+    address: Address,
+    credentials: Path | None,
+    insecure: bool = False,
 ) -> Run:
     with (
         round_loop(config, out, resume, on_round, deployed=True) as loop,
-        listening(loop.plan, address, credentials) as grid,
+        listening(loop.plan, address, credentials, insecure) as grid,
     ):
-        security = "with TLS" if credentials else "without TLS or admission"
+        bare = "to this account alone" if grid.server.own_account_only else "without TLS or admission"
+        security = "with TLS" if credentials else bare
         log.info("listening on %s %s, for %d clients", grid.server.address, security, config.clients)
         if loop.directory.summary is None:
             return Run(loop.directory.path, loop.run(GridFederation(loop, grid, expected=grid.server.expected())))
