@@ -1,8 +1,10 @@
 """Local differential privacy: the Gaussian mechanism on a client's whole update, and what it costs."""
 
+import logging
 import math
 import os
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -56,14 +58,21 @@ def epsilon(noise: float, rounds: int, delta: float = 1e-5) -> float:
     """
     if not (0 < noise < math.inf and rounds >= 0 and 0 < delta < 1):
         raise InputError(f"epsilon needs noise > 0, rounds >= 0 and 0 < delta < 1, not {noise}, {rounds} and {delta}")
+    return composed_epsilon([(noise, rounds)], delta)
+
+
+def composed_epsilon(stages: Iterable[tuple[float, int]], delta: float) -> float:
+    """`epsilon` for several stages together, each with its noise and its rounds."""
+    # Importing Opacus configures the root logger, unless that has a handler already.
+    logging.root.addHandler(placeholder := logging.NullHandler())
     try:
         from opacus.accountants import RDPAccountant
     except ImportError:
         raise InputError("accounting for privacy needs Opacus; install 'hedgerow[privacy]'") from None
-    if rounds == 0:
-        return 0.0
+    finally:
+        logging.root.removeHandler(placeholder)
     accountant = RDPAccountant()
-    accountant.history = [(noise / 2, 1.0, rounds)]
+    accountant.history = [(noise / 2, 1.0, rounds) for noise, rounds in stages if rounds]
     with warnings.catch_warnings():
         # The bound holds at any order, the first and the last too.
         warnings.filterwarnings("ignore", "Optimal order is the")

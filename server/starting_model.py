@@ -35,19 +35,27 @@ def take_start(plan: Plan, directory: RunDirectory) -> None:
     if directory.checkpoint or directory.summary:
         raise InputError(f"{directory.path} has lost its {START}; restore it from a copy")
     source = Path(plan.config.start_from).expanduser()
-    path = source / MODEL if source.is_dir() else source
-    if not path.is_file():
+    if not (path := model_file(plan.config.start_from)).is_file():
         raise InputError(
             f"cannot start from {source}: " + (f"it has no {MODEL}" if source.is_dir() else "no such file")
         )
-    if path.name in (MODEL, START) and (path.parent / CONFIG).exists():
-        _require_same_preparation(path.parent, directory)
+    if run := run_of(path):
+        _require_same_preparation(run, directory)
     if plan.config.hold_out_rounds:
         log.warning(
             "If %s was trained on these sites, it has seen their held-out rows, and scores will flatter.", source
         )
     content = load_start(plan.state, path)
     directory.start_with(content, {"source": str(path), "sha256": hashlib.sha256(content).hexdigest()})
+
+
+def model_file(start_from: str) -> Path:
+    source = Path(start_from).expanduser()
+    return source / MODEL if source.is_dir() else source
+
+
+def run_of(model: Path) -> Path | None:
+    return model.parent if model.name in (MODEL, START) and (model.parent / CONFIG).exists() else None
 
 
 def load_start(state: ModelState, path: Path) -> bytes:
