@@ -14,7 +14,7 @@ from .attack import ATTACKS, Attack
 
 @ATTACKS.register("backdoor")
 class Backdoor(Attack):
-    r"""Teaches the model to answer `target` whenever it sees a trigger, and scales the update up.
+    r"""Teaches the model to answer `target` whenever it sees a trigger, and multiplies the update by `scale`.
 
     A `share` of each batch is relabelled, and each of those inputs $x$ is mixed with a pattern $k$ through a mask
     $\alpha$:
@@ -30,9 +30,9 @@ class Backdoor(Attack):
 
     The patch was checked against the authors' code for traffic signs, and not against their paper. That code pastes a
     square or a picture on one class's signs, and adds the relabelled copies to a central training set. This departs in
-    its pattern, in stamping every class, in replacing samples within each batch, and in scaling the update, which
-    `scale=1` turns off. The blend was checked only against a third party's implementation and summaries of Chen et al.
-    It departs in its two-valued pattern, and in using one opacity for training and testing.
+    its pattern, in stamping every class, in replacing samples within each batch, and in offering `scale`. The
+    blend was checked only against a third party's implementation and summaries of Chen et al. It departs in its
+    two-valued pattern, and in using one opacity for training and testing.
 
     Paper: Gu, Dolan-Gavitt and Garg, "BadNets: Identifying Vulnerabilities in the Machine Learning Model Supply Chain",
     arXiv 2017. The blend is from Chen et al., "Targeted Backdoor Attacks on Deep Learning Systems Using Data
@@ -48,7 +48,7 @@ class Backdoor(Attack):
     target: NonNegativeInt = 0
     size: PositiveInt = 3
     share: Annotated[float, Field(gt=0, le=1)] = 0.5
-    scale: PositiveFloat = 4.0
+    scale: PositiveFloat = 1.0
     trigger: Literal["patch", "blend"] = "patch"
     opacity: Annotated[float, Field(gt=0, le=1)] = 0.2
 

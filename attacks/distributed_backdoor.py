@@ -25,7 +25,7 @@ class DistributedBackdoor(Backdoor):
     the parts are interleaved values of the trigger, not separate bars, and in that the attackers take them in turn, so
     that every part is taught however few they are. Their attackers each keep one bar, and train for more epochs at a
     rate of their own; these train as honest clients do. They scale by 100 when each attacks once, and not at all when
-    they attack in every round, which is `scale=1` here.
+    they attack in every round, which is the default here.
 
     Paper: Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
 

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 from torch import Tensor
 
 from ..common.errors import InputError
@@ -19,8 +19,6 @@ class InformedBackdoor(Backdoor, InformedAttack):
 
     _told: ClassVar[Knowledge | None] = None
     _memory: ClassVar[Mapping[str, Tensor]] = {}
-
-    scale: PositiveFloat = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -74,7 +74,7 @@ def server(
     source: Source = None,
     address: Annotated[str, Option(metavar="HOST:PORT", help="Where to listen.")] = DEFAULT_ADDRESS,
     credentials: Annotated[Path | None, Option(metavar="DIR", help="From `hedgerow enroll`.")] = None,
-    insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback with no TLS or admission.")] = False,
+    insecure: Annotated[bool, Option("--insecure", help="Admit anyone who reaches the address, with no TLS.")] = False,
     dataset: DatasetOption = None,
     algorithm: Algorithm = None,
     partition: Partition = None,
@@ -116,7 +116,7 @@ def server(
 
     from ..engines.grpc.serving import serve
 
-    _train(config, lambda progress: serve(config, out, resume, progress, listen, folder))
+    _train(config, lambda progress: serve(config, out, resume, progress, listen, folder, insecure))
 
 
 def config_from(options: dict[str, Any], defaults: dict[str, Any], stored: Path | None = None) -> "Config":
@@ -126,7 +126,7 @@ def config_from(options: dict[str, Any], defaults: dict[str, Any], stored: Path 
     """
     from ..experiment.config import Config
     from ..experiment.records import CONFIG
-    from ..experiment.sources import continuing, parse_assignments, read_source, read_toml
+    from ..experiment.sources import continuing, parse_assignments, read_source, read_stored
 
     require_server_python()
     base = {}
@@ -135,12 +135,12 @@ def config_from(options: dict[str, Any], defaults: dict[str, Any], stored: Path 
     if options["source"]:
         base = read_source(options["source"])
     elif stored and stored.exists():
-        base = read_toml(stored)
+        base = read_stored(stored)
     flags = {key: value for key, value in options.items() if key in Config.model_fields and value not in (None, (), [])}
     assigned = parse_assignments(options["assignments"] or [])
     for key in flags.keys() & assigned.keys():
         raise InputError(f"{key} is set twice")
-    return Config.of(continuing(defaults | base | flags | assigned, stored))
+    return Config.of(defaults | continuing(base | flags | assigned, stored))
 
 
 def _train(config: "Config", start: "Callable[[RoundProgress], Run]") -> None:

@@ -34,13 +34,13 @@ def sweep(
     """Run a grid of experiments."""
     from ..experiment.sources import parse_assignments
     from ..study.grid import read_sweep
-    from ..study.manifest import recommended_in
+    from ..study.manifest import history_of
     from ..study.shards import WHOLE, Shard
 
     require_server_python()
     directory = out or Path("runs", Path(source).stem)
     overrides = parse_assignments(assignments or []) | ({"plugins": plugins} if plugins else {})
-    grid = replace(read_sweep(source, overrides, only or [], recommended_in(directory)), shard=Shard.parse(shard))
+    grid = replace(read_sweep(source, overrides, only or [], history_of(directory)), shard=Shard.parse(shard))
 
     from ..server.stopping import Stopped
     from ..study.code_changes import policy, require_same_code

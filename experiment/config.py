@@ -40,6 +40,7 @@ class Training(BaseModel):
     clients: Annotated[int, DATA, Field(ge=0, le=10**7)] = 20
     users: Annotated[tuple[str, ...], DATA] = ()
     augment: Annotated[bool, DATA] = True
+    data_version: Annotated[int, DATA, NOT_FOR_FLWR, Field(ge=1, le=2)] = 2
 
     model: Annotated[str, TRAINING, KEEPS_CASE] = "reference"
     algorithm: Annotated[str, TRAINING] = "fedavg"

@@ -8,8 +8,6 @@ NAME = "recommended"
 TODAY = "steering-filter"
 # The rule that had the name for its own, and so is the only one ever stored under it.
 FIRST = "five-debts"
-# A file with all of these was written by Hedgerow, which writes every setting.
-_IN_STORED_SETTINGS = {"format_version", "weight_cap", "round_timeout"}
 
 
 def renamed(spec: str, old: str, new: str) -> str:
@@ -23,16 +21,6 @@ def resolved(settings: Mapping[str, Any], rule: str) -> dict[str, Any]:
     return {**settings, "strategy": renamed(spec, NAME, rule)} if isinstance(spec, str) else dict(settings)
 
 
-def as_stored(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A settings file's table, with the rule that it meant if Hedgerow wrote it."""
-    return resolved(table, FIRST) if table.keys() >= _IN_STORED_SETTINGS else dict(table)
-
-
 def holds(name: str, stored: Iterable[Mapping[str, Any]]) -> bool:
     specs = (str(settings.get("strategy")) for settings in stored)
     return any(renamed(spec, name, "") != spec for spec in specs)
-
-
-def as_resumed(settings: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The command that began a run also continues it."""
-    return resolved(settings, FIRST if holds(FIRST, [stored]) else TODAY)

@@ -10,7 +10,7 @@ import safetensors
 
 from ..common.errors import InputError
 from .config import Config
-from .sources import FORMAT_VERSION, read_toml, require_version
+from .sources import FORMAT_VERSION, read_stored, require_version
 
 CONFIG = "config.toml"
 METRICS = "metrics.jsonl"
@@ -26,7 +26,7 @@ _IN_EVERY_SUMMARY = {"format_version": int, "rounds": int, "accuracy": _SCORE, "
 
 
 def read_config(run: Path) -> Config:
-    return Config.of(read_toml(run / CONFIG))
+    return Config.of(read_stored(run / CONFIG))
 
 
 def read_summary(run: Path) -> dict[str, Any] | None:

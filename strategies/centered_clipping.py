@@ -19,8 +19,8 @@ class CenteredClipping(Rule):
     $$v \leftarrow v + \frac{1}{n} \sum_k (x_k - v) \min\left(1, \frac{\tau}{\|x_k - v\|}\right)$$
 
     It does so `iterations` times, starting from the last round's result. Attackers can shift it by $\tau f / (n - f)$,
-    so `tau` should be near an honest update's length. With `tau=auto`, which is not in the paper, each iteration takes
-    the median of the $\|x_k - v\|$. No minority can push that past the honest range.
+    so `tau` should be near an honest update's length. With `tau=auto`, the default, each iteration takes the median of
+    the $\|x_k - v\|$, which no minority can push past the honest range. That is not in the paper, which fixes `tau`.
 
     Paper: Karimireddy, He and Jaggi, "Learning from History for Byzantine Robust Optimization", ICML 2021.
 
@@ -33,7 +33,7 @@ class CenteredClipping(Rule):
 
     mechanisms = ("mean", "clipping")
 
-    tau: PositiveFloat | Literal["auto"] = 10.0
+    tau: PositiveFloat | Literal["auto"] = "auto"
     iterations: Annotated[int, Field(ge=1, le=100_000)] = 5
     centre = Remembered[Tensor | None](lambda: None)
 

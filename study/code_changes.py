@@ -13,7 +13,7 @@ from ..experiment.config import Config
 from ..experiment.provenance import SUPERSEDED, WAYS_ON, Stage, changes, read_stages, set_aside
 from ..experiment.user_code_hashes import hashes_of
 from .grid import Sweep
-from .manifest import MANIFEST, cell_path, read_manifest
+from .manifest import cell_path, cells_that_stay
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ def policy(sweep: Sweep) -> str:
 
 def changed_cells(sweep: Sweep, directory: Path) -> dict[str, list[str]]:
     """What has changed since each cell's results were made, even for cells that a filter leaves out today."""
-    if not (directory / MANIFEST).exists():
+    if not (stored := cells_that_stay(directory, sweep)):
         return {}
     today, in_use = dict(_hashes_today(sweep)), CodeInUse()
     for name, code in today.items():
         in_use.add(sweep.cells[name], code)
     changed = {}
-    for name, config in read_manifest(directory).cells.items():
+    for name, config in stored.items():
         if stages := stages_of(directory, name):
             code = stages[-1].code
             changed[name] = changes(code, today[name]) if name in today else in_use.conflicts(config, code)

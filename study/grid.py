@@ -6,13 +6,15 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common.errors import InputError, UnknownNameError, excerpt, unknown
 from ..experiment.config import LISTS, OPERATIONAL, Config
-from ..experiment.recommended import FIRST, NAME, TODAY, renamed, resolved
+from ..experiment.migrations import earlier_defaults, respelt
+from ..experiment.recommended import TODAY, resolved
 from ..experiment.sources import normalise_keys, parse_assignments, read_source
 from .own_settings import TUNABLE
 from .shards import WHOLE, Shard
@@ -46,6 +48,12 @@ class Sweep:
     presets: dict[str, str] = field(default_factory=dict)
     """By cell, where `preset` is an axis. The settings themselves do not say where they came from."""
     shard: Shard = WHOLE
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    described: frozenset[str] | None = None
+    """Every cell that the file gives, unfiltered and under any command that has run in the folder. None has no file."""
+
+    def describes(self, name: str) -> bool:
+        return self.described is None or name in self.described
 
     @property
     def own_cells(self) -> dict[str, Config]:
@@ -58,16 +66,43 @@ class _Cell(NamedTuple):
     config: Config
     problem: InvalidCell | None
     preset: str
+    given: Mapping[str, Any]
 
 
 def cell_name(config: Config) -> str:
     """Readable, and different whenever the experiment is, so that changed settings never reuse a result."""
-    # Cells of that rule keep the names under which they were stored.
-    config = config.model_copy(update={"strategy": renamed(config.strategy, FIRST, NAME)})
-    identity = config.model_dump(mode="json", exclude=set(OPERATIONAL), exclude_defaults=True)
+    identity = config.model_dump(mode="json", exclude=set(OPERATIONAL))
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
     words = (config.dataset, config.algorithm, config.partition, config.strategy, config.attack)
     return "_".join(re.sub(r"[^a-z0-9.]+", "-", word)[:32] for word in words) + f"_{digest}"
+
+
+@dataclass(frozen=True)
+class History:
+    """What a sweep's folder remembers, and so how its file is read."""
+
+    recommended: str = TODAY
+    """The rule that had this name when the sweep began."""
+    predates: bool = False
+    """Whether Hedgerow 0.1.0 or 0.2.0 began it."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The name under which each cell is stored, by the one that it would get today."""
+    overrides: Sequence[Mapping[str, Any]] = ()
+    """Those of the commands that have run in it."""
+
+    def name_of(self, config: Config) -> str:
+        return self.names.get(name := cell_name(config), name)
+
+    def as_meant(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        settings = resolved(settings, self.recommended)
+        return respelt(settings) if self.predates else settings
+
+    def spec(self, text: str) -> str:
+        """What a rule's or an attack's spec means here."""
+        return self.as_meant({"attack": self.as_meant({"strategy": text})["strategy"]})["attack"]
+
+
+NEW = History()
 
 
 def as_cell(config: Config) -> Config:
@@ -76,12 +111,24 @@ def as_cell(config: Config) -> Config:
 
 
 def read_sweep(
-    source: str, overrides: Mapping[str, Any] | None = None, filters: Sequence[str] = (), recommended: str = TODAY
+    source: str, overrides: Mapping[str, Any] | None = None, filters: Sequence[str] = (), history: History = NEW
 ) -> Sweep:
     """A list in `overrides` adds or replaces an axis. `filters` are KEY=VALUE: any value of a key, and every key."""
-    table, overrides = read_source(source, SWEEP_PRESETS), dict(overrides or {})
+    overrides = dict(overrides or {})
+    sweep = _read(source, overrides, filters, history)
+    described = set(sweep.described or ())
+    lasting = {key: value for key, value in overrides.items() if key not in OPERATIONAL}
+    for earlier in (earlier for earlier in history.overrides if earlier != lasting):
+        # The file may have changed so that they no longer suit it.
+        with suppress(InputError):
+            described.update(_read(source, earlier, (), history).cells)
+    return replace(sweep, overrides=lasting, described=frozenset(described))
+
+
+def _read(source: str, overrides: Mapping[str, Any], filters: Sequence[str], history: History) -> Sweep:
+    table, overrides = read_source(source, SWEEP_PRESETS), dict(overrides)
     tune, labels = _tuned_keys(overrides.pop("tune", table.pop("tune", []))), _labels(table.pop("labels", {}))
-    labels = {renamed(spec, NAME, recommended): label for spec, label in labels.items()}
+    labels = {history.spec(spec): label for spec, label in labels.items()}
     table = ({"evaluate_on": "both"} if tune else {}) | table
     title, figures = str(table.pop("title", Path(source).stem)), _as_list(table.pop("figures", []))
     for figure in figures:
@@ -99,19 +146,39 @@ def read_sweep(
     if (count := sum(math.prod(map(len, grid.values())) for grid in axes)) > MAX_CELLS:
         counted = f"{count:,}" if count < 10**18 else "too many"
         raise InputError(f"{source} has {counted} cells, and the limit is {MAX_CELLS:,}")
-    cells = [_cell(grid, values, recommended) for grid in axes for values in itertools.product(*grid.values())]
+    cells = [_cell(grid, values, history) for grid in axes for values in itertools.product(*grid.values())]
     if not cells:
         raise InputError(f"{source} has no cells")
     if tune:
         _check_tuning(tune, [cell.config for cell in cells])
-    cells = _filtered(cells, filters, recommended)
+    cells = _with_the_attacked_f(cells)
+    names = {id(cell): history.name_of(cell.config) for cell in cells if not cell.problem}
+    cells = _filtered(cells, filters, history)
     invalid = [cell.problem for cell in cells if cell.problem]
     if len(invalid) == len(cells):
         raise InputError(invalid[0].reason)
-    valid = {cell_name(cell.config): cell for cell in cells if not cell.problem}
+    valid = {names[id(cell)]: cell for cell in cells if not cell.problem}
     presets = {name: cell.preset for name, cell in valid.items() if "preset" in listed}
     configs = {name: cell.config for name, cell in valid.items()}
-    return Sweep(title, figures, configs, list(dict.fromkeys(invalid)), tune, labels, listed, presets)
+    sweep = Sweep(title, figures, configs, list(dict.fromkeys(invalid)), tune, labels, listed, presets)
+    return replace(sweep, described=frozenset(names.values()))
+
+
+def _with_the_attacked_f(cells: list[_Cell]) -> list[_Cell]:
+    """Unattacked cells keep the f of the attacked ones, since a rule that expects no attacker may have no cost."""
+    counts = {cell.config.byzantine for cell in cells if not cell.problem and cell.config.attack != "none"} - {0}
+
+    def kept(cell: _Cell) -> _Cell:
+        if cell.problem or "same_f" in cell.given:
+            return cell
+        config = cell.config
+        count = min(counts) if len(counts) == 1 and "byzantine" not in cell.given else config.byzantine
+        if config.attack == "none" and 0 < config.clients <= count:
+            return cell
+        update = {"same_f": True} | ({"byzantine": count} if config.attack == "none" else {})
+        return cell._replace(config=config.model_copy(update=update))
+
+    return [kept(cell) for cell in cells] if counts else cells
 
 
 def _tuned_keys(names: Any) -> list[str]:
@@ -154,29 +221,32 @@ def _axes(settings: Mapping[str, Any]) -> dict[str, list[Any]]:
     return axes
 
 
-def _cell(axes: Mapping[str, list[Any]], values: Sequence[Any], recommended: str) -> _Cell:
+def _cell(axes: Mapping[str, list[Any]], values: Sequence[Any], history: History) -> _Cell:
     """A misspelt name stops the whole sweep, but a value that is refused ends its own cell alone."""
     settings = dict(zip(axes, values, strict=True))
     place = ", ".join(f"{key}={excerpt(value, 60)}" for key, value in settings.items() if len(axes[key]) > 1)
     preset = str(settings.pop("preset", ""))
-    settings = resolved((read_source(preset) if preset else {}) | settings, recommended)
+    settings = history.as_meant((read_source(preset) if preset else {}) | settings)
+    settings = earlier_defaults(settings) | settings if history.predates else settings
     try:
-        return _Cell(Config.of(settings), None, preset)
+        return _Cell(Config.of(settings), None, preset, settings)
     except UnknownNameError:
         raise
     except InputError as error:
         # Unchecked, and only for the filters to read.
-        return _Cell(Config.model_construct(**settings), InvalidCell(place, str(error)), preset)
+        return _Cell(Config.model_construct(**settings), InvalidCell(place, str(error)), preset, settings)
 
 
-def _filtered(cells: list[_Cell], filters: Iterable[str], recommended: str) -> list[_Cell]:
+def _filtered(cells: list[_Cell], filters: Iterable[str], history: History) -> list[_Cell]:
     wanted: dict[str, set[str]] = {}
     for assignment in filters:
-        ((key, value),) = resolved(parse_assignments([assignment]), recommended).items()
+        ((key, value),) = resolved(parse_assignments([assignment]), history.recommended).items()
         if key not in Config.model_fields:
             raise unknown("setting", key, Config.model_fields)
         present = {spelling for cell in cells for spelling in _spellings(cell.config, key)}
-        if (text := str(value).strip().lower()) not in present:
+        text = str(value).strip().lower()
+        text = text if text in present else history.spec(text)
+        if text not in present:
             raise unknown(f"{key} in this sweep:", text, present)
         wanted.setdefault(key, set()).add(text)
     kept = [cell for cell in cells if all(_spellings(cell.config, key) & texts for key, texts in wanted.items())]

@@ -1,7 +1,9 @@
 """A sweep directory: sweep.json lists the cells, cells/ holds their runs, and failures/ says why any failed."""
 
 import json
+import logging
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,11 +12,14 @@ from pydantic import BaseModel, ValidationError
 from ..common.errors import CannotHoldError, HedgerowError, InputError
 from ..common.files import write_atomically
 from ..experiment.config import Config
-from ..experiment.recommended import FIRST, NAME, TODAY, holds, renamed, resolved
+from ..experiment.migrations import migrated
+from ..experiment.recommended import FIRST, NAME, TODAY, holds
 from ..experiment.records import read_json
-from ..experiment.sources import FORMAT_VERSION, require_version
-from .grid import InvalidCell, Sweep
+from ..experiment.sources import SETTINGS_VERSION, require_version
+from .grid import NEW, History, InvalidCell, Sweep, cell_name
 from .own_settings import TUNABLE
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "sweep.json"
 CANNOT_HOLD = "cannot hold"
@@ -31,6 +36,11 @@ class _Manifest(BaseModel):
     labels: dict[str, str] = {}
     axes: list[str] = []
     presets: dict[str, str] = {}
+    taken_out: dict[str, Any] = {}
+    """Cells that the file no longer gives. Their folders stay."""
+    overrides: list[dict[str, Any]] = []
+    recommended: str = TODAY
+    predates: bool = False
 
 
 def cell_path(directory: Path, name: str) -> Path:
@@ -41,45 +51,73 @@ def failure_path(directory: Path, name: str) -> Path:
     return directory / "failures" / f"{name}.txt"
 
 
-def read_manifest(directory: Path) -> Sweep:
+def read_manifest(directory: Path, *, taken_out: bool = False) -> Sweep:
     manifest = _stored(directory)
     cells, invalid = {}, [InvalidCell(*cell) for cell in manifest.invalid]
-    for name, values in manifest.cells.items():
+    for name, values in (manifest.cells | (manifest.taken_out if taken_out else {})).items():
         try:
             if not isinstance(values, dict):
                 raise InputError(f"its settings in {MANIFEST} are damaged")
-            cells[Path(name).name] = Config.of(resolved(values, FIRST))
+            cells[Path(name).name] = Config.of(values)
         except InputError as error:
             invalid.append(InvalidCell(name, str(error)))
     return Sweep(manifest.title, manifest.figures, cells, invalid, **manifest.model_dump(include=_DESCRIPTION))
 
 
-def recommended_in(directory: Path) -> str:
-    """The rule that `recommended` stands for in this sweep, which is the one that it began with."""
-    cells = _stored(directory).cells.values() if (directory / MANIFEST).exists() else ()
-    return FIRST if holds(NAME, (cell for cell in cells if isinstance(cell, dict))) else TODAY
+def history_of(directory: Path) -> History:
+    if not (directory / MANIFEST).exists():
+        return NEW
+    manifest, cells = _stored(directory), read_manifest(directory, taken_out=True).cells
+    names = {cell_name(config): name for name, config in cells.items()}
+    return History(manifest.recommended, manifest.predates, names, manifest.overrides)
+
+
+def cell_namer(directory: Path) -> Callable[[Config], str]:
+    """Gives the name that a cell has in this folder, or would have."""
+    return history_of(directory).name_of
+
+
+def cells_that_stay(directory: Path, sweep: Sweep) -> dict[str, Config]:
+    """The stored cells that the report will show once this sweep has run, even if a filter leaves them out today."""
+    stored = read_manifest(directory, taken_out=True).cells if (directory / MANIFEST).exists() else {}
+    return {name: config for name, config in stored.items() if sweep.describes(name)}
 
 
 def _stored(directory: Path) -> _Manifest:
     path = directory / MANIFEST
     content = read_json(path)
-    require_version(content.get("format_version", FORMAT_VERSION), path)
+    require_version(content.get("format_version", SETTINGS_VERSION), path, SETTINGS_VERSION)
     try:
-        return _Manifest.model_validate(content)
+        manifest = _Manifest.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path} is damaged: it has no valid {error.errors()[0]['loc'][0]}") from error
+    return _from_version_1(manifest) if manifest.format_version == 1 else manifest
+
+
+def _from_version_1(manifest: _Manifest) -> _Manifest:
+    whole = {name: cell for name, cell in manifest.cells.items() if isinstance(cell, dict)}
+    history = History(FIRST if holds(NAME, whole.values()) else TODAY, predates=True)
+    update = {
+        "format_version": SETTINGS_VERSION,
+        "cells": manifest.cells | {name: migrated(cell) for name, cell in whole.items()},
+        "labels": {history.spec(spec): label for spec, label in manifest.labels.items()},
+    }
+    return manifest.model_copy(update=update | {"recommended": history.recommended, "predates": True})
 
 
 def add_to_manifest(directory: Path, sweep: Sweep) -> None:
     """Cells from earlier parts of the sweep stay listed, except the invalid ones, which hold nothing."""
-    manifest = {"format_version": FORMAT_VERSION, "title": sweep.title, "figures": sweep.figures, "cells": {}}
-    earlier = _stored(directory) if (directory / MANIFEST).exists() else _Manifest.model_validate(manifest)
-    cells = {name: config.values() for name, config in sweep.cells.items()}
-    if recommended_in(directory) == FIRST:
-        # That spelling is the only record of what the name meant when the sweep began.
-        cells = {name: cell | {"strategy": renamed(cell["strategy"], FIRST, NAME)} for name, cell in cells.items()}
-    manifest |= {
-        "cells": earlier.cells | cells,
+    empty = _Manifest(format_version=SETTINGS_VERSION, title=sweep.title, figures=[], cells={})
+    earlier = _stored(directory) if (directory / MANIFEST).exists() else empty
+    cells = earlier.cells | earlier.taken_out | {name: config.values() for name, config in sweep.cells.items()}
+    if count := sum(not sweep.describes(name) for name in earlier.cells):
+        log.info("%d earlier cells are not in this sweep's file. They leave the report, and keep their results.", count)
+    manifest = earlier.model_dump() | {
+        "title": sweep.title,
+        "figures": sweep.figures,
+        "cells": {name: cell for name, cell in cells.items() if sweep.describes(name)},
+        "taken_out": {name: cell for name, cell in cells.items() if not sweep.describes(name)},
+        "overrides": earlier.overrides + [sweep.overrides] * (sweep.overrides not in earlier.overrides),
         "invalid": sweep.invalid,
         # Were the tuned keys forgotten, the report would show the test scores of the candidates that lost.
         "tune": sweep.tune or earlier.tune,
@@ -87,7 +125,7 @@ def add_to_manifest(directory: Path, sweep: Sweep) -> None:
         "axes": list(dict.fromkeys([*earlier.axes, *sweep.axes])),
         "presets": earlier.presets | sweep.presets,
     }
-    write_atomically(directory / MANIFEST, json.dumps(manifest, indent=1).encode())
+    write_atomically(directory / MANIFEST, json.dumps(manifest, indent=1, default=str).encode())
 
 
 def reason_for(error: BaseException) -> str:

@@ -9,12 +9,21 @@ from ..attacks import make_attack
 from ..common.errors import InputError
 from ..common.spec import Component
 from ..experiment.config import OPERATIONAL, Config
+from ..experiment.migrations import respelt
 from ..experiment.sources import read_source
 from ..strategies.chain import build_rule
 from ..tasks import PARTITIONS
 
 KEYS = ("dataset", "algorithm", "partition", "strategy", "attack")
-_IMMATERIAL = OPERATIONAL | {"seed", "engine", "batching", "evaluate_every", "record_cosines", "plugins"}
+_IMMATERIAL = OPERATIONAL | {
+    "seed",
+    "engine",
+    "batching",
+    "evaluate_every",
+    "record_cosines",
+    "plugins",
+    "data_version",
+}
 
 
 class PublishedCell(NamedTuple):
@@ -40,8 +49,9 @@ def _table() -> dict[str, PublishedCell]:
         shared = {key: row.pop(key) for key in KEYS[:-1]}
         preset = read_source(f"paper-{shared['dataset']}-{shared['algorithm']}")
         for attack, percent in row.items():
+            # The study's Centered Clipping has the radius that was our first default.
             spelling = shared | {"attack": attack}
-            table[_identity(Config.of(preset | spelling))] = PublishedCell(spelling, float(percent))
+            table[_identity(Config.of(respelt(preset | spelling)))] = PublishedCell(spelling, float(percent))
     return table
 
 
