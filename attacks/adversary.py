@@ -12,7 +12,7 @@ from ..common.layout import Layout
 from ..common.tensors import Tensors, pack, placed, unpack
 from ..strategies.rule import Rule
 from ..strategies.state import entries_under, prefixed
-from .attack import FORGED, Attack, InformedAttack, Knowledge, Scene, is_active, terms_of
+from .attack import FORGED, Attack, InformedAttack, Knowledge, Moment, Scene, is_active, shared_draws, terms_of
 from .trials import detached
 
 _MEMORY, _LENT, _UNINFORMED = "hedgerow.memory.", "hedgerow.lent", "hedgerow.uninformed"
@@ -100,7 +100,8 @@ class Adversary:
                 rows, scene = self.view(round_number, clients, seen, rows, rule, model)
                 if attack.needs_own_updates:
                     scene = replace(scene, own=_rows_of(attackers, *reach.overhear(attackers), rows))
-                knowledge = _learn(attack, rows, scene)
+                with shared_draws(attack, Moment.OBSERVING, round_number, rows.device):
+                    knowledge = _learn(attack, rows, scene)
         apart = knowledge is not None and FORGED in knowledge and knowledge[FORGED].ndim == 2
         if not (attack.takes_turns or apart):
             reach.order(Orders(attacking=attackers, knowledge=knowledge))

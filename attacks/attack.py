@@ -1,7 +1,9 @@
 """What every attack shares. An attack is a mixin that overrides some of the honest client's hooks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
@@ -9,9 +11,10 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from ..common.attributes import copied_attributes
+from ..common.attributes import copied_attributes, plugin_classes, plugin_defines
 from ..common.devices import to_device
 from ..common.layout import Layout
+from ..common.randomness import HOST, Purpose, globals_seeded, plugin_draws
 from ..common.spec import Component, Registry, parse_spec
 from ..common.user_code import load_installed_plugins
 from ..strategies.rule import Rule
@@ -21,6 +24,16 @@ Knowledge = Mapping[str, Tensor]
 ClientT = TypeVar("ClientT")
 # The entry of knowledge that holds an update which the adversary has forged already.
 FORGED = "hedgerow.forged"
+
+
+class Moment(IntEnum):
+    """When a plugin attack may draw. All attackers then draw the same, wherever they run."""
+
+    BEGINNING = 0
+    DECIDING = 1
+    OBSERVING = 2
+    FORGING = 3
+    SCORING = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,7 @@ class Attack(Component):
     """Whether it means nothing to an attacker who knows its own update alone."""
     _terms: ClassVar[Terms] = Terms()
     _gradient_sign: ClassVar[int] = 1
+    _key: ClassVar[int | None] = None
 
     def check(self, scene: Scene) -> None:
         """Raise InputError if the attack is undefined for this federation."""
@@ -167,7 +181,8 @@ class InformedAttack(Attack):
             forged = forged[[int(random.integers(len(forged))) for random in randoms]]
         rows[:] = forged
         for row, random in zip(rows, randoms, strict=True):
-            self.vary(row, knowledge, random)
+            with own_draws(self, random, row.device):
+                self.vary(row, knowledge, random)
             if self.jitter:
                 noise = to_device(random.standard_normal(len(row), np.float32), row.device)
                 row.add_(noise * (self.jitter * row.double().square().mean().sqrt()))
@@ -201,4 +216,26 @@ def terms_of(attack: Attack) -> Terms:
 
 def is_active(attack: Attack, round_number: int) -> bool:
     """Whether both the spec's schedule and the attack itself want this round."""
-    return terms_of(attack).include(round_number) and attack.attacks_in(round_number)
+    with shared_draws(attack, Moment.DECIDING, round_number):
+        return terms_of(attack).include(round_number) and attack.attacks_in(round_number)
+
+
+def seed_attack(attack: Attack | None, seed: int) -> None:
+    """Give it the run's seed, before its first round. A client makes its attack before it knows that seed."""
+    if attack and attack._key != seed:
+        vars(attack)["_key"] = seed
+        if plugin_defines(type(attack), "__post_init__"):
+            with shared_draws(attack, Moment.BEGINNING, 0):
+                attack.__post_init__()
+
+
+def shared_draws(
+    attack: Attack, moment: Moment, round_number: int, device: torch.device = HOST
+) -> AbstractContextManager[object]:
+    """Key the global generators for a plugin's hook that speaks for all the attackers."""
+    return plugin_draws(attack, attack._key or 0, Purpose.PLUGIN_ATTACK, moment, round_number, device)
+
+
+def own_draws(attacker: object, random: np.random.Generator, device: torch.device) -> AbstractContextManager[object]:
+    """The same for a hook that alters one attacker's update. A child stream leaves the draws of `random` alone."""
+    return globals_seeded(random.spawn(1)[0], device) if plugin_classes(type(attacker)) else nullcontext()

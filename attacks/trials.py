@@ -29,7 +29,7 @@ def afresh(rule: Rule) -> Rule:
     for part in copy.parts:
         new = dataclasses.replace(part)  # pyright: ignore[reportArgumentType]
         if may_write(type(part)):
-            replace_attributes(part, vars(new) | {"_round_context": part._round_context})
+            replace_attributes(part, vars(new) | {"_round_context": part._round_context, "_key": part._key})
         else:
             part.adopt_state(new.current_state)
     return copy

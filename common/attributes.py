@@ -1,16 +1,27 @@
 """Guarding against plugins that write to their own attributes."""
 
 import copy
+import random
 from collections import deque
 from collections.abc import Collection, Mapping
+from logging import Logger
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Generator, Tensor
 
 from .tensors import digest
 
 _DEEPEST = 6
+
+
+def plugin_classes(kind: type) -> list[type]:
+    """Those among a class and its bases that are not Hedgerow's own."""
+    return [base for base in kind.__mro__[:-1] if not base.__module__.startswith("hedgerow.")]
+
+
+def plugin_defines(kind: type, *names: str) -> bool:
+    return any(vars(base).keys() & names for base in plugin_classes(kind))
 
 
 class Watch:
@@ -18,7 +29,7 @@ class Watch:
 
     def __init__(self, plugin: Any, name: str, ignoring: Collection[str] = ()) -> None:
         self.plugin, self.name = plugin, name
-        self.ignoring = {*ignoring, "_rule_state", "_round_context"}
+        self.ignoring = {*ignoring, "_rule_state", "_round_context", "_key", "_calls"}
         self._first = self._now()
 
     @property
@@ -26,23 +37,34 @@ class Watch:
         return self._now() != self._first
 
     def _now(self) -> object:
-        return _fingerprint({name: value for name, value in vars(self.plugin).items() if name not in self.ignoring}, 0)
+        # A list in the class's body is a memory as much as one on the object.
+        shared = (item for base in plugin_classes(type(self.plugin)) for item in vars(base).items())
+        kept = {name: value for name, value in shared if not (name.startswith("__") or isinstance(value, Logger))}
+        own = {name: value for name, value in vars(self.plugin).items() if name not in self.ignoring}
+        return fingerprint([kept, own], -1)
 
 
-def _fingerprint(value: Any, depth: int) -> object:
+def fingerprint(value: Any, depth: int = 0) -> object:
+    """Equal for equal contents, and not changed by later writes to `value`."""
     if isinstance(value, Tensor):
         return digest({"": value.to_dense()})
-    if isinstance(value, np.ndarray | np.random.Generator):
-        return hash(value.tobytes()) if isinstance(value, np.ndarray) else repr(value.bit_generator.state)
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if isinstance(value, np.random.Generator):
+        return fingerprint(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState | Generator):
+        return fingerprint(value.get_state())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate()
     if isinstance(value, int | float | str | bytes | np.generic | None):
         return repr(value)
     if depth == _DEEPEST:
         return None
     if isinstance(value, Mapping):
-        return {key: _fingerprint(item, depth + 1) for key, item in value.items()}
+        return {key: fingerprint(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | deque):
-        return [_fingerprint(item, depth + 1) for item in value]
-    return _fingerprint(getattr(value, "__dict__", None), depth + 1)
+        return [fingerprint(item, depth + 1) for item in value]
+    return fingerprint(getattr(value, "__dict__", None), depth + 1)
 
 
 def copied_attributes(plugin: object, *shared: str) -> dict[str, Any]:

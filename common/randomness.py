@@ -1,11 +1,17 @@
 """Random streams keyed by seed, purpose, client and round, so that order and process never matter."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 
 import numpy as np
 import torch
+
+from .attributes import fingerprint, plugin_classes
+
+WORD = 2**32
+HOST = torch.device("cpu")
 
 
 class Purpose(IntEnum):
@@ -21,10 +27,16 @@ class Purpose(IntEnum):
     RULE = 8
     ROOT_DATA = 9
     VALIDATION = 20
+    PLUGIN_RULE = 30
+    PLUGIN_TRAINING = 31
+    PLUGIN_SERVER = 32
+    PLUGIN_ATTACK = 33
 
 
 def stream(seed: int, purpose: Purpose, client: int = 0, index: int = 0) -> np.random.Generator:
-    return np.random.default_rng(np.array((seed, purpose, client, index), np.uint32))
+    """A server's secret seed is longer than a run's, and its further words come last."""
+    further = [(seed >> bit) % WORD for bit in range(32, int(seed).bit_length(), 32)]
+    return np.random.default_rng(np.array((int(seed) % WORD, purpose, client, index, *further), np.uint32))
 
 
 @contextmanager
@@ -37,3 +49,32 @@ def torch_seeded(source: np.random.Generator, device: torch.device) -> Iterator[
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def globals_seeded(source: np.random.Generator, device: torch.device = HOST) -> Iterator[Callable[[], bool]]:
+    """As `torch_seeded`, with NumPy's and Python's generators too. It yields a test of whether any was drawn from."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        random.seed(source.bytes(16))
+        np.random.seed(source.integers(WORD, size=4))
+        with torch_seeded(source, device):
+            first = _positions(device)
+            yield lambda: _positions(device) != first
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def plugin_draws(
+    plugin: object, seed: int, purpose: Purpose, client: int = 0, index: int = 0, device: torch.device = HOST
+) -> AbstractContextManager[object]:
+    """Key the global generators if this is a plugin. Hedgerow's own components never use them, and pay nothing."""
+    if not plugin_classes(type(plugin)):
+        return nullcontext()
+    return globals_seeded(stream(seed, purpose, client, index), device)
+
+
+def _positions(device: torch.device) -> object:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return random.getstate(), fingerprint([np.random.get_state(legacy=False), states])

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from ..algorithms import Algorithm
 from ..common.errors import InputError
-from ..common.randomness import Purpose, stream
 from ..experiment.plan import Plan
 from ..experiment.shares import training_shares
-from ..experiment.trusted_rows import withheld_rows
+from ..experiment.trusted_rows import drawn_rows, withheld_rows
 from ..tasks import Dataset, Samples, Sites
 from ..tasks.model_state import Values
 from ..tasks.objectives import Objective
@@ -32,22 +31,24 @@ log = logging.getLogger(__name__)
 
 
 def trusted_samples(plan: Plan) -> Samples:
-    """Those in the file that `trusted_data` names; or else a few rows drawn evenly from all the clients' data."""
+    """Those in the file that `trusted_data` names; or else a few rows drawn from all the clients' data."""
     config, count = plan.config, plan.rule.trusted_samples
     if config.trusted_data:
         samples = _read(config.trusted_data, plan.dataset)
+        if plan.rule.needs_every_class:
+            _require_every_class(samples, plan)
         log.info("The server trusts all %s samples in %s.", f"{len(samples.labels):,}", config.trusted_data)
-        _warn_of_missing_classes(samples, plan.dataset)
         return samples
     if isinstance(plan.dataset, Sites | OnDevice):
         raise InputError(f"{plan.rule.name} needs samples that the server trusts; give --trusted-data FILE")
     samples, shares = training_shares(plan.dataset, config)
+    labels = samples.labels if plan.rule.needs_every_class else None
     if plan.withheld:
-        return samples.take(withheld_rows(shares, count, config.seed))
+        return samples.take(withheld_rows(shares, count, config.seed, labels))
     rows = shares.pooled() if isinstance(shares, Users) else np.sort(np.concatenate(shares))
     if count > len(rows):
         raise InputError(f"{plan.rule.name}: samples={count} is more than the {len(rows)} training samples")
-    return samples.take(stream(config.seed, Purpose.ROOT_DATA).choice(rows, count, replace=False))
+    return samples.take(drawn_rows(rows, count, config.seed, labels))
 
 
 def _read(source: str, dataset: Dataset) -> Samples:
@@ -61,15 +62,17 @@ def _read(source: str, dataset: Dataset) -> Samples:
         raise InputError(f"trusted_data cannot be used: {error}") from error
 
 
-def _warn_of_missing_classes(samples: Samples, dataset: Dataset) -> None:
+def _require_every_class(samples: Samples, plan: Plan) -> None:
+    dataset = plan.dataset
     if type(dataset.objective) is not Objective:
         return
     if missing := sorted({*range(dataset.class_count)} - {*samples.labels.long().tolist()}):
-        log.warning(
-            "The trusted samples lack %s of the %s classes (%s). The rule may turn down the clients who hold those.",
-            len(missing),
-            dataset.class_count,
-            textwrap.shorten(", ".join(map(str, missing)), 60, placeholder=" ..."),
+        names = dataset.notes().get("classes") or range(dataset.class_count)
+        listed = textwrap.shorten(", ".join(str(names[number]) for number in missing), 60, placeholder=" ...")
+        raise InputError(
+            f"trusted_data cannot be used: {plan.config.trusted_data} lacks {len(missing)} of the "
+            f"{dataset.class_count} classes ({listed}), so {plan.rule.name} would turn down the clients who hold "
+            "those. Add samples of them; or, if no client has any, add every_class=false to the rule"
         )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from ..common.errors import InputError
+from ..common.randomness import WORD, Purpose, globals_seeded, stream
 from ..common.spec import parse_spec
 from .context import RoundContext
 from .hooks import may_write, undone
@@ -115,6 +116,9 @@ class Chain(Rule):
             compares_pairs=any(part.compares_pairs for part in self.parts),
             rows_per_client=sum(part.rows_per_client for part in self.parts),
             geometric=all(part.geometric for part in self.parts),
+            needs_f=any(part.needs_f for part in self.parts),
+            robust=self.last.robust,
+            linkage=getattr(self.last, "linkage", None),
         )
 
     def __repr__(self) -> str:
@@ -184,9 +188,20 @@ class Chain(Rule):
     def disguise(self, wanted: Tensor, client: int) -> None:
         self.steps[0].disguise(wanted, client)
 
+    def clipping_radius_for(self, lengths: np.ndarray) -> float | None:
+        least = None
+        for part in self.parts:
+            if (radius := part.clipping_radius_for(lengths)) is not None:
+                least, lengths = radius if least is None else min(least, radius), lengths.clip(max=radius)
+        return least
+
     @property
     def trusted_samples(self) -> int:
         return max(part.trusted_samples for part in self.parts)
+
+    @property
+    def needs_every_class(self) -> bool:
+        return any(part.needs_every_class for part in self.parts)
 
     def state(self) -> dict[str, Tensor]:
         return {f"{place}.{key}": value for place, part in enumerate(self.parts) for key, value in part.state().items()}
@@ -199,7 +214,8 @@ class Chain(Rule):
 def make_rule(spec: str, f: int | None = None, seed: int = 0) -> Rule:
     """The rule that `spec` names, such as `median`, `krum:f=3` or `arc+nnm+geomed`.
 
-    An `f` in the spec wins over the argument, and serves the other links of its chain. `seed` keys random rules.
+    An `f` in the spec wins over the argument, and serves the other links of its chain. `seed` keys the rule's draws,
+    a plugin's too, and may be a secret of any length.
     A chain that ends without a robust rule, such as `nnm` alone, is made with a warning in the log.
 
     Examples:
@@ -209,8 +225,7 @@ def make_rule(spec: str, f: int | None = None, seed: int = 0) -> Rule:
         array([2., 3.])
     """
     rule = build_rule(spec, f, seed)
-    last = rule.parts[-1]
-    if isinstance(rule, Chain | PreAggregator) and (last.linear or not last.robust):
+    if isinstance(rule, Chain | PreAggregator) and not rule.robust:
         links = [part.name for part in rule.parts if isinstance(part, PreAggregator)]
         log.warning(
             "%s ends without a robust rule, so attackers can still steer it. End it with one, as in %s+median.",
@@ -228,5 +243,11 @@ def build_rule(spec: str, f: int | None = None, seed: int = 0) -> Rule:
     if len(links) > 1 and not all(map(str.strip, links)):
         raise InputError(f"{spec!r} has a + with no name beside it")
     stated = [parameters["f"] for _, parameters in map(parse_spec, links) if "f" in parameters]
-    *steps, last = (RULES.build(link, f=stated[-1] if stated else f, seed=seed) for link in links)
-    return Chain(steps=steps, last=last, f=last.f) if steps else last
+    if seed < 0:
+        raise InputError(f"seed={seed} is not valid: it must not be negative")
+    with globals_seeded(stream(seed, Purpose.PLUGIN_RULE)):
+        *steps, last = (RULES.build(link, f=stated[-1] if stated else f, seed=seed % WORD) for link in links)
+    rule = Chain(steps=steps, last=last, f=last.f) if steps else last
+    for part in (rule, *rule.parts):
+        vars(part)["_key"] = seed
+    return rule

@@ -34,6 +34,7 @@ class ClippedClustering(Clustering):
     """
 
     mechanisms = ("mean", "cosine similarity", "clipping")
+    robust = True
 
     max_tau: PositiveFloat | None = None
     history = Remembered(RunningMedian)

@@ -62,6 +62,9 @@ class Clipping(_Shortening):
     def _radius(self, lengths: np.ndarray) -> float:
         return self.tau
 
+    def clipping_radius_for(self, lengths: np.ndarray) -> float:
+        return self.tau
+
     def prepare(self, updates: Tensor) -> Prepared:
         # A radius that is known in advance saves a pass.
         return Prepared(clip_rows(updates, self.tau))
@@ -89,6 +92,10 @@ class ARC(_Shortening):
 
     def _radius(self, lengths: np.ndarray) -> float:
         return arc_radius(lengths, self.f or 0)
+
+    def clipping_radius_for(self, lengths: np.ndarray) -> float:
+        # Attackers who send the radius are among the longest.
+        return self._radius(np.append(lengths, np.full(self.f or 0, lengths.max())))
 
 
 def arc_radius(lengths: np.ndarray, f: int) -> float:

@@ -94,7 +94,7 @@ class FiveDebts(Rule):
         return np.exp(-np.minimum(LENGTH_GAIN * alarm * excess, LENGTH_LIMIT * typical))
 
     def watched(self, columns: int) -> Tensor:
-        chosen = stream(self.seed, Purpose.RULE).choice(columns, min(WATCHED, columns), replace=False)
+        chosen = stream(self.key, Purpose.RULE).choice(columns, min(WATCHED, columns), replace=False)
         return torch.from_numpy(np.sort(chosen))
 
     def trial(self, updates: Tensor, ids: Sequence[int]) -> Tensor:

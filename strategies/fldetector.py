@@ -78,7 +78,7 @@ class FLDetector(Rule):
                 errors[key] = torch.tensor([*before, error][-self.window :], dtype=torch.float64)
             if number >= self.start:
                 scores = np.array([own.numpy().mean() for own in errors.values()])
-                kept[known] = ~_suspects(scores, stream(self.seed, Purpose.RULE, 0, number))
+                kept[known] = ~_suspects(scores, stream(self.key, Purpose.RULE, 0, number))
         update, trust = self._aggregate(updates, kept, scratch=offsets)
         for offset, row in zip(offsets, updates, strict=True):
             torch.sub(row, update, out=offset).clamp_(-LIMIT, LIMIT)

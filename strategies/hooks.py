@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..common.attributes import copied_attributes, replace_attributes
+from ..common.attributes import Watch, copied_attributes, plugin_classes, plugin_defines, replace_attributes
 from .context import RoundContext
 
 T = TypeVar("T")
@@ -56,8 +56,13 @@ def _defines(rule: type, hook: str) -> bool:
 @cache
 def may_write(rule: type) -> bool:
     """Whether this is a plugin with no pure step of its own."""
-    foreign = [kind for kind in rule.__mro__[:-1] if not kind.__module__.startswith("hedgerow.")]
-    return bool(foreign) and not any(vars(kind).keys() & {"take_step", "prepare_step"} for kind in foreign)
+    return bool(plugin_classes(rule)) and not plugin_defines(rule, "take_step", "prepare_step")
+
+
+def watches_on(rule: Any) -> list[Watch]:
+    """One for each plugin in the rule that has no `state` of its own, and so would lose what its attributes hold."""
+    plugins = (part for part in rule.parts if plugin_classes(type(part)))
+    return [Watch(part, part.name) for part in plugins if not plugin_defines(type(part), "state")]
 
 
 @contextmanager

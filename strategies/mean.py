@@ -28,10 +28,12 @@ class Mean(Rule):
     compares_pairs = False
     geometric = True
     linear = True
+    robust = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.linear = vars(cls).get("linear", False)
+        cls.robust = vars(cls).get("robust", not cls.linear)
 
     def fewest_clients(self, f: int) -> int:
         return 1

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,9 +12,11 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from typing_extensions import Self
 
-from ..common.attributes import replace_attributes
+from ..common.attributes import plugin_classes, replace_attributes
 from ..common.errors import CannotHoldError, InputError
+from ..common.randomness import WORD, Purpose, globals_seeded, stream
 from ..common.spec import Component, Registry
+from ..numerics.columns import require_finite
 from ..numerics.geometry import combine, quotient
 from .context import RoundContext
 from .hooks import Attributes, WritingHooks, may_write, undoing, undone
@@ -59,7 +62,7 @@ class Rule(Component, WritingHooks):
     linear: ClassVar[bool] = False
     """Whether it is the plain weighted mean, which one of n clients moves by 1 / n of its update. Never inherited."""
     robust: ClassVar[bool] = True
-    """Whether it may end a chain. A rule that a few clients can steer, as they can a mean, may not."""
+    """Whether f of its `fewest_clients` have a bounded pull on the result. In a mean, one client has no bound."""
     takes_weights: ClassVar[bool] = False
     """Whether it applies `context.weights` itself. Otherwise its rows come scaled by them."""
     rows_per_client: ClassVar[int] = 0
@@ -68,6 +71,9 @@ class Rule(Component, WritingHooks):
     """Whether its `trusted_samples` are taken out of the clients' data, and not just copied from it."""
     _rule_state: ClassVar[Any] = {}
     _round_context: ClassVar[Any] = RoundContext()
+    _key: ClassVar[Any] = None
+    """The whole of the seed that it was made with, which may be a secret. A `seed` parameter has only 32 bits."""
+    _calls: ClassVar[int] = 0
 
     f: NonNegativeInt | None = None
 
@@ -139,9 +145,31 @@ class Rule(Component, WritingHooks):
         return 0
 
     @property
+    def needs_every_class(self) -> bool:
+        """Whether its `trusted_samples` must hold each class of the task."""
+        return False
+
+    @property
     def parts(self) -> Sequence["Rule"]:
         """The links of a chain; or this rule alone."""
         return (self,)
+
+    @property
+    def has_plugin(self) -> bool:
+        return any(plugin_classes(type(part)) for part in self.parts)
+
+    @property
+    def key(self) -> int:
+        """What its draws come from: a secret seed if it has one, and otherwise its `seed` parameter or the run's."""
+        key, own = self._key or 0, getattr(self, "seed", None)
+        return own if key < WORD and isinstance(own, int) and own >= 0 else key
+
+    def reseed(self, seed: int) -> None:
+        """Draw from now on as if `make_rule` had been given this seed."""
+        for part in {self, *self.parts}:
+            if "seed" in part.parameters() and vars(part)["seed"] == (part._key or 0) % WORD:
+                vars(part)["seed"] = seed % WORD
+            vars(part)["_key"] = seed
 
     def fewest_clients(self, f: int) -> int:
         return 2 * f + 1
@@ -169,7 +197,8 @@ class Rule(Component, WritingHooks):
         if type(self).aggregate is Rule.aggregate:
             return self._propose(updates, ids, weights, context)
         # A plugin has wrapped the whole call.
-        with undoing(self, context or self._round_context) as left:
+        known = context or self._round_context
+        with self._drawing(known, updates.device, outer=True), undoing(self, known) as left:
             return Step(*self.aggregate(updates, ids=ids, weights=weights), left)
 
     def _propose(self, updates: Tensor, ids: Sequence[int] | None, weights: Any, context: RoundContext | None) -> Step:
@@ -181,8 +210,13 @@ class Rule(Component, WritingHooks):
         order, scales = _order(ids, len(rows)), None if weights is None else _scales(weights, len(rows))
         if order is not None:
             rows, scales = rows[order], None if scales is None else scales[order]
-        known = replace(self._round_context if context is None else context, ids=sorted(ids), weights=scales)
-        update, trust, state = step_of(self, rows, known, self.current_state)
+        if self.has_plugin:
+            # Hedgerow's own rules notice in a pass that they make anyway.
+            require_finite(rows)
+        context = context or self._round_context
+        with self._drawing(context, rows.device):
+            known = replace(context, ids=sorted(ids), weights=scales)
+            update, trust, state = step_of(self, rows, known, self.current_state)
         if tuple(update.shape) != rows.shape[1:] or len(trust) != len(rows):
             raise InputError(
                 f"{self.name} must give an update of shape ({rows.shape[1]},) and a trust for each of {len(rows)} "
@@ -191,6 +225,17 @@ class Rule(Component, WritingHooks):
         if updates.is_floating_point():
             update = update.to(updates.dtype)
         return Step(update, trust if order is None else trust[np.argsort(order)], state)
+
+    def _drawing(
+        self, context: RoundContext, device: torch.device, *, outer: bool = False
+    ) -> AbstractContextManager[object]:
+        """Key the global generators for a plugin: by the round, or on a bare matrix by the number of the call."""
+        if self._key is None or not self.has_plugin:
+            return nullcontext()
+        number = context.round
+        if context is Rule._round_context:
+            number = vars(self)["_calls"] = self._calls + 1
+        return globals_seeded(stream(self.key, Purpose.PLUGIN_RULE, outer, number), device)
 
     def aggregate(
         self, updates: Tensor, *, ids: Sequence[int] | None = None, weights: Sequence[float] | Tensor | None = None

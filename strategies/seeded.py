@@ -21,7 +21,7 @@ class SeededRule(Rule):
 
     def next_stream(self) -> np.random.Generator:
         self.draws += 1
-        return stream(self.seed, Purpose.RULE, 0, self.draws)
+        return stream(self.key, Purpose.RULE, 0, self.draws)
 
     def state(self) -> dict[str, Tensor]:
         return {"draws": torch.tensor([self.draws])}

@@ -116,7 +116,7 @@ class SteeringFilter(Rule):
         return self.movements.to(updates.device)
 
     def _sketch(self, rows: Tensor) -> np.ndarray:
-        return sketch(rows, SKETCH_WIDTH, stream(self.seed, Purpose.RULE))
+        return sketch(rows, SKETCH_WIDTH, stream(self.key, Purpose.RULE))
 
     def state(self) -> dict[str, Tensor]:
         state = {} if self.movements is None else {"movements": self.movements}

@@ -14,10 +14,15 @@ class Trusting(Rule):
     compares_pairs = False
 
     samples: PositiveInt = 100
+    every_class: bool = True
 
     @property
     def trusted_samples(self) -> int:
         return self.samples
+
+    @property
+    def needs_every_class(self) -> bool:
+        return self.every_class
 
     @property
     def reference(self) -> Tensor | None:
