@@ -1,7 +1,7 @@
 """What a run must be for its clients' noise to cover all that they send."""
 
-from ..common.errors import InputError
 from ..common.layout import Layout
+from ..common.secrecy import RefusalError
 from ..experiment.config import Training
 from ..numerics.privacy import check_mechanism
 from .algorithm import Algorithm
@@ -12,13 +12,13 @@ def check_privacy(settings: Training, algorithm: Algorithm, layout: Layout) -> N
         return
     check_mechanism(settings.privacy_clip, settings.privacy_noise)
     if not algorithm.aggregates:
-        raise InputError(f"{algorithm.name} sends no updates for privacy's noise to cover")
+        raise RefusalError(f"{algorithm.name} sends no updates for privacy's noise to cover")
     if algorithm.remembers_clients:
-        raise InputError(
+        raise RefusalError(
             f"{algorithm.name} gives the server each client's memory, which privacy's noise does not cover"
         )
     if layout.size > layout.trained:
-        raise InputError(
+        raise RefusalError(
             "this model's running statistics would leave the clients without privacy's noise; "
             "use GroupNorm or LayerNorm in place of BatchNorm"
         )

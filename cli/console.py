@@ -89,12 +89,12 @@ def headline(summary: dict[str, Any]) -> str:
 
 def _pooled(summary: dict[str, Any]) -> str:
     rows, accuracy = summary["scored_rows"], summary["accuracy"]
-    line = f"The sites report this on {rows:,} held-out rows, in round {summary['scored_round']}"
+    line = f"The sites report this on {rows:,} held-out rows"
     if accuracy is not None:
         # Agresti and Coull's interval, which does not vanish at 100%.
         middle = (accuracy * rows + 2) / (rows + 4)
         line += f"; chance alone allows {200 * (middle * (1 - middle) / (rows + 4)) ** 0.5:.1f} points either way"
-    if span := summary["without_one_site"]:
+    if span := summary.get("without_one_site"):
         line += ". Without any one site it is " + " to ".join(
             f"{x:.5g}" if accuracy is None else percent(x) for x in span
         )
@@ -122,12 +122,32 @@ def further_scores(scores: dict[str, Any]) -> list[str]:
     return lines + [f"Doubt site {site}: {why}." for site, why in list(scores.get("doubted_sites", {}).items())[:10]]
 
 
+def _privacy(summary: dict[str, Any]) -> list[str]:
+    delta, scored = f"at delta = {summary['delta']:g}", summary["accuracy"] is not None or summary["loss"] is not None
+    if summary["epsilon"] is None:
+        lines = [
+            f"The model has no epsilon: {'; '.join(summary['no_epsilon'])}.",
+            f"Each client's noisy updates alone spent at most epsilon = {summary['epsilon_of_updates']:.3g}, {delta}.",
+        ]
+    else:
+        lines = [f"Each client has spent at most epsilon = {summary['epsilon']:.3g}, {delta}."]
+    if scored:
+        return [*lines, "The score comes from held-out samples, which epsilon does not cover."]
+    return [*lines, "Private clients keep their scores, unless their operators pass --reveal-scores."]
+
+
 def describe(summary: dict[str, Any]) -> str:
     result = headline(summary)
     lines = [f"{result} after {summary['rounds']} rounds, at {1000 * summary['seconds_per_round']:,.1f} ms a round."]
     if summary.get("scored_rows"):
         lines.append(_pooled(summary))
+    if (scored := summary.get("scored_round") or summary["rounds"]) < summary["rounds"]:
+        lines.append(f"That is the score of the model of round {scored}, and not of the saved one.")
     lines += further_scores(summary)
+    if "epsilon" in summary:
+        lines += _privacy(summary)
+    if summary.get("defended") is False:
+        lines.append("This federation had no defence: one client could have steered the model.")
     if points := summary.get("accuracy_percentiles"):
         spread = ", ".join(f"{point}th {percent(share)}" for point, share in points.items())
         lines.append(f"By device: mean {percent(summary['accuracy_by_device'])}; percentiles {spread}.")

@@ -1,7 +1,8 @@
-"""`hedgerow client` and `hedgerow enroll`."""
+"""`hedgerow client`, `hedgerow budget` and `hedgerow enroll`."""
 
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from typer import Argument, Option
 
 from ..common.errors import InputError, listing
 from ..engines.grpc.addresses import DEFAULT_ADDRESS, Address
+from .console import log
 from .experiments import Plugins
 
 MAX_CLIENTS = 100_000
@@ -20,7 +22,7 @@ def client(
     client_id: Annotated[
         int | None, Option("--id", min=0, max=MAX_CLIENTS - 1, help="The id, for a server without credentials.")
     ] = None,
-    insecure: Annotated[bool, Option("--insecure", help="Connect beyond loopback without TLS.")] = False,
+    insecure: Annotated[bool, Option("--insecure", help="Trust whoever listens at the address, with no TLS.")] = False,
     data: Annotated[Path | None, Option(metavar="FILE", help="Train on this table or NPZ file; it stays here.")] = None,
     dataset: Annotated[str, Option(help="This host's copy of a server's own data set, such as a CSV file.")] = "",
     user: Annotated[str | None, Option(metavar="NAME", help="Be this user of a data set with natural clients.")] = None,
@@ -35,7 +37,7 @@ def client(
     byzantine: Annotated[int | None, Option(min=0, help="Attack only if this client's id is below this.")] = None,
     privacy_clip: Annotated[float, Option(min=0, max=1e12, help="Insist on privacy: the longest update.")] = 0,
     privacy_noise: Annotated[float, Option(min=0, max=1e12, help="The noise, as a multiple of that clip.")] = 0,
-    privacy_rounds: Annotated[int, Option(min=0, max=10**7, help="The most private updates to send; 0 is any.")] = 0,
+    privacy_rounds: Annotated[int, Option(min=0, max=10**7, help="The most updates ever to send; 0 is any.")] = 0,
     device: Annotated[str, Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")] = "auto",
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="CPU threads. The default is one for each core.")
@@ -44,6 +46,9 @@ def client(
     schema: Annotated[
         Path | None, Option(metavar="FILE", help="Check --data against this schema now, and accept no other.")
     ] = None,
+    reveal_scores: Annotated[
+        bool, Option("--reveal-scores", help="Under privacy, still send the held-out rows' exact count and scores.")
+    ] = False,
 ) -> None:
     """Join a federation, and train until its run ends."""
     from ..engines.grpc.credentials import Credential
@@ -60,7 +65,7 @@ def client(
         raise InputError(
             f"updates would travel to {address} unencrypted; pass --credential, or accept that with --insecure"
         )
-    # A client keeps nothing, so it can stop anywhere. As a container's first process it needs a handler to do so.
+    # A client can stop anywhere. As a container's first process it needs a handler to do so.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
     import torch
@@ -88,8 +93,38 @@ def client(
         client_id, choose_device(device), behaviour, data and open_data(data, schema), model, dataset, user, privacy
     )
     participant.own_functions = [loss, *(metrics or [])]
-    take_part(participant, address, own, patience)
+    participant.reveals_scores = reveal_scores
+    if own_budget := participant.budget:
+        log.info(
+            "The privacy budget of %s has %d of its %d rounds left.", own_budget.name, own_budget.left(), privacy_rounds
+        )
+    take_part(participant, address, own, patience, insecure)
     print(f"Client {client_id}: the run has finished.")
+
+
+def budget(
+    renew: Annotated[str | None, Option(metavar="NAME", help="Let this budget be spent again.")] = None,
+) -> None:
+    """Show the privacy that this account's clients have spent, or renew a budget."""
+    from ..common import budget as ledger
+
+    if renew is not None:
+        print(f"Renewed {renew}, which had {_spending(ledger.renew(renew))}. Whoever received those still has them.")
+        return
+    budgets = ledger.read_ledger()
+    print(f"The ledger is {ledger.ledger_path()}." + ("" if budgets else " No budget has been spent."))
+    for name, spending in sorted(budgets.items()):
+        print(f"{name}: {_spending(spending)}")
+
+
+def _spending(spending: dict[float, int]) -> str:
+    sent = " and ".join(f"{count} update{'s' * (count > 1)} at noise {noise:g}" for noise, count in spending.items())
+    # A client needs no accountant.
+    if not find_spec("opacus"):
+        return f"sent {sent}"
+    from ..numerics.privacy import composed_epsilon
+
+    return f"sent {sent}, for epsilon {composed_epsilon(spending.items(), 1e-5):.3g} at delta 1e-05"
 
 
 def enroll(

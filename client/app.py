@@ -1,10 +1,10 @@
 """The client as a Flower `ClientApp`, for Flower's own runtimes."""
 
 import logging
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -14,20 +14,23 @@ from ..attacks import make_attack
 from ..attacks.attack import NO_ATTACK
 from ..common import protocol
 from ..common.devices import choose_device
-from ..common.errors import InputError, unknown
+from ..common.errors import HedgerowError, InputError, unknown
 from ..common.npy import read_npy
 from ..common.user_code import load_plugins
 from ..experiment.config import Config
 from ..experiment.defaults import dataset_spec
 from ..experiment.flower_config import config_of_run
 from ..experiment.participation import attackers_of
+from ..flower.clients import in_simulation
 from ..tasks.models import REFERENCE_MODEL
 from ..tasks.on_device import open_data
 from ..tasks.tables.sites import UnfitError
 from .participant import Participant
 from .privacy import OwnPrivacy
 
-_REMEMBERED = {"knowledge": b"", "constants": b"", "updates_sent": 0}
+log = logging.getLogger(__name__)
+
+_REMEMBERED = {"knowledge": b"", "constants": b""}
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Role:
     metrics: str = ""
     """With commas between them."""
     privacy: OwnPrivacy | None = None
+    schema: str = ""
+    reveals_scores: bool = False
 
 
 def simulated_role(config: Config, context: Context) -> Role:
@@ -60,7 +65,7 @@ def simulated_role(config: Config, context: Context) -> Role:
 
 def _node_role(context: Context) -> Role:
     """A simulated node is the experimenter's own. A SuperNode follows its operator's node config alone."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if in_simulation():
         return simulated_role(config_of_run(context.run_config), context)
     if "partition-id" not in context.node_config:
         raise InputError("start this SuperNode with --node-config 'partition-id=N'")
@@ -71,35 +76,50 @@ def _node_role(context: Context) -> Role:
             raise unknown("key of the node config", key, known)
     clip, noise, rounds = (given.get(key, 0) for key in known)
     chosen = {key: str(value) for key, value in given.items() if key in Role.__annotations__ and key != "client"}
-    return Role(int(given["partition-id"]), **chosen, privacy=OwnPrivacy.of(float(clip), float(noise), int(rounds)))
+    if not isinstance(reveals := given.get("reveal-scores", False), bool):
+        raise InputError("reveal-scores in the node config must be true or false, without quotes")
+    privacy = OwnPrivacy.of(float(clip), float(noise), int(rounds))
+    return Role(int(given["partition-id"]), **chosen, privacy=privacy, reveals_scores=reveals)
 
 
 # A Ray worker serves many clients in turn, and loading data for each message would cost more than training.
 @lru_cache(maxsize=256)
 def _participant(role: Role) -> Participant:
-    data_file = open_data(role.data) if role.data else None
+    try:
+        data_file = open_data(role.data, Path(role.schema) if role.schema else None) if role.data else None
+    except Exception as error:  # Its text may quote a cell, and the server has not yet said whether the run is private.
+        raise UnfitError("this client cannot read its data file; its own log says why", error) from None
     device, attack = choose_device(role.device), make_attack(role.attack)
     participant = Participant(
         role.client, device, attack, data_file, role.model, dataset_spec(role.dataset), role.user, role.privacy
     )
     participant.own_functions = [role.loss, *map(str.strip, role.metrics.split(","))]
+    participant.reveals_scores = role.reveals_scores
     return participant
 
 
 def make_client_app(role_of: Callable[[Context], Role]) -> ClientApp:
     def respond(message: Message, context: Context) -> Message:
+        # Flower sends the text of an error to the server, and leaves this node's log here.
+        try:
+            return answer(message, context)
+        except UnfitError as unfit:
+            log.error("%s", unfit.detail)
+            raise
+        except HedgerowError:
+            raise
+        except Exception as error:
+            log.exception("cannot answer the server")
+            raise HedgerowError(f"{type(error).__name__}; see the client's log") from None
+
+    def answer(message: Message, context: Context) -> Message:
         participant, kind = _participant(role_of(context)), message.metadata.message_type
         arrays = {key: read_npy(a.data) for key, a in message.content.array_records.get(protocol.ARRAYS, {}).items()}
         # The next piece may reach another process, and only the context follows it there.
         memory = context.state.config_records.setdefault(protocol.KNOWLEDGE, ConfigRecord())
         for key, initial in _REMEMBERED.items():
             setattr(participant, key, memory.get(key, initial))
-        try:
-            reply = participant.handle(kind, arrays, message.content.config_records[protocol.CONFIG])
-        except UnfitError as unfit:
-            # Flower sends the error to the server, and leaves this node's log here.
-            logging.getLogger(__name__).error("%s", unfit.detail)
-            raise
+        reply = participant.handle(kind, arrays, message.content.config_records[protocol.CONFIG])
         memory.update({key: getattr(participant, key) for key in _REMEMBERED})
         content = RecordDict({protocol.METRICS: MetricRecord({**reply.metrics})})
         if kind == protocol.TRAIN:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..algorithms import make_algorithm
 from ..algorithms.privacy import check_privacy
 from ..attacks import Attack, InformedAttack, Knowledge, Scene
+from ..attacks.attack import Moment, own_draws, shared_draws
 from ..common.randomness import Purpose, stream
 from ..common.tensors import Tensors
 from ..experiment.config import Training
@@ -56,7 +57,8 @@ class Client(Trainer):
         losses = self.train(weights, round_number, rate, out, carried) if self.trains else None
         if type(self).on_update is not Client.on_update:
             for row, random in zip(out, _attack_streams(self, round_number), strict=True):
-                self.on_update(row, random)
+                with own_draws(self, random, row.device):
+                    self.on_update(row, random)
         return losses
 
 
@@ -75,13 +77,14 @@ def attack_with(
     if memory or (memory is not None and attacker.state()):
         attacker.restore({key: value.clone() for key, value in memory.items()})
     if isinstance(attacker, InformedAttack):
-        if knowledge is None:
-            # With nothing overheard, their own updates are all that the attackers know.
-            client.train(*work, carried.for_rehearsal())
-            scene = Scene(max(client.settings.clients, 2), len(out), round=round_number, model=weights)
-            knowledge = attacker.observe(out, scene) if out.isfinite().all() else None
-        if knowledge is not None:
-            attacker.forge_into(out, knowledge, _attack_streams(client, round_number))
+        with shared_draws(attack, Moment.FORGING, round_number, out.device):
+            if knowledge is None:
+                # With nothing overheard, their own updates are all that the attackers know.
+                client.train(*work, carried.for_rehearsal())
+                scene = Scene(max(client.settings.clients, 2), len(out), round=round_number, model=weights)
+                knowledge = attacker.observe(out, scene) if out.isfinite().all() else None
+            if knowledge is not None:
+                attacker.forge_into(out, knowledge, _attack_streams(client, round_number))
     return client.update(*work, carried), None if memory is None else attacker.state()
 
 

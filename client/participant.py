@@ -1,7 +1,8 @@
 """One networked client: what it does with each request, whatever carried it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,9 @@ from ..attacks import Attack
 from ..attacks.adversary import Orders
 from ..attacks.attack import is_active
 from ..common import protocol
+from ..common.budget import Budget
 from ..common.errors import InputError, excerpt
+from ..common.secrecy import WITHHELD, RefusalError, withheld
 from ..common.tensors import pack, vector_bytes
 from ..evaluation.metrics import every_score
 from ..tasks.model_state import Values
@@ -20,7 +23,7 @@ from ..tasks.models import REFERENCE_MODEL
 from ..tasks.on_device import DataFile
 from ..tasks.tables.sites import SiteTable, UnfitError
 from .client import attack_with
-from .privacy import OwnPrivacy
+from .privacy import OwnPrivacy, asks_for_noise, budget_name
 from .session import Session
 
 # Room for the names and shapes of a model's constants.
@@ -48,7 +51,9 @@ class Participant:
     user: str | None = None
     """The natural client to be, in place of the one that its id gives."""
     privacy: OwnPrivacy | None = None
-    updates_sent: int = field(default=0, init=False)
+    reveals_scores: bool = field(default=False, kw_only=True)
+    """Whether it sends the count and the scores of its held-out rows under noise too."""
+    budget: Budget | None = field(default=None, init=False)
     own_functions: Collection[str] = field(default=(), kw_only=True)
     """The losses and metrics that a server may ask for."""
     knowledge: bytes = field(default=b"", init=False)
@@ -60,6 +65,9 @@ class Participant:
     def __post_init__(self) -> None:
         if self.privacy and self.attack:
             raise InputError("an attacker adds no noise to its updates, so it cannot insist on privacy")
+        if self.privacy and self.privacy.rounds:
+            name = budget_name(self.client, self.data_file, self.own_dataset, self.user)
+            self.budget = Budget(name, self.privacy.rounds)
 
     def handle(self, kind: str, arrays: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> Reply:
         if config.get(protocol.PROTOCOL) != protocol.VERSION:
@@ -67,20 +75,31 @@ class Participant:
                 f"the server speaks protocol {excerpt(config.get(protocol.PROTOCOL), 20)} and this client "
                 f"{protocol.VERSION}; install the same Hedgerow on both"
             )
-        if self.privacy:
-            self.privacy.check(kind, self.updates_sent)
         if protocol.KNOWLEDGE in config and self.attack:
             self.knowledge = self.knowledge[: config[protocol.KNOWLEDGE_OFFSET]] + config[protocol.KNOWLEDGE]
         if kind == protocol.QUERY:
-            reply = Reply(metrics={protocol.CLIENT: self.client, protocol.PROTOCOL: protocol.VERSION})
             if protocol.SETTINGS in config:
-                self._receive_constants(session := self._session_for(config), config)
-                reply.metrics.update(session.site.report if session.site else {})
-            return reply
-        session = self._session_for(config)
+                with self._discretion(config):
+                    self._receive_constants(self._session_for(config), config)
+            return Reply(metrics={protocol.CLIENT: self.client, protocol.PROTOCOL: protocol.VERSION})
+        with self._discretion(config):
+            session = self._session_for(config)
+        if kind != protocol.TRAIN and session.settings.privacy_noise and not self.reveals_scores:
+            raise RefusalError("a private client sends no scores, which would have no noise, without --reveal-scores")
         values = session.values(arrays, config)
         session.hold_constants(config.get(protocol.CONSTANTS_DIGEST, ""), self.constants)
-        return self._train(session, values, config) if kind == protocol.TRAIN else _evaluate(session, values)
+        with self._discretion(config):
+            return self._train(session, values, config) if kind == protocol.TRAIN else _evaluate(session, values)
+
+    @contextmanager
+    def _discretion(self, config: Mapping[str, Any]) -> Iterator[None]:
+        """Around all that touches the data: under noise, every failure there has the same text."""
+        try:
+            yield
+        except Exception as error:
+            if not (self.privacy or asks_for_noise(config)):
+                raise
+            raise UnfitError(WITHHELD, error.detail) if isinstance(error, UnfitError) else withheld(error) from None
 
     def _session_for(self, config: Mapping[str, Any]) -> Session:
         settings = self.privacy.imposed_on(config[protocol.SETTINGS]) if self.privacy else config[protocol.SETTINGS]
@@ -88,8 +107,10 @@ class Participant:
             self._session = Session(self, settings)
         if config.get(protocol.PREPARATION, own := self._session.dataset.preparation) != own:
             raise UnfitError(
-                "this client's table gives other features, scaling or classes than the server's. For sites with rows "
-                "of their own, use `hedgerow server --schema` and `hedgerow client --data`"
+                "this client's data gives other features, scaling or classes than the server's. Give it a copy of the "
+                "server's data with --dataset; for sites with tables of their own, use `hedgerow server --schema` and "
+                "`hedgerow client --data`",
+                self._session.dataset.difference_from(config[protocol.PREPARATION]) or None,
             )
         return self._session
 
@@ -101,6 +122,12 @@ class Participant:
             self.constants = constants
 
     def _train(self, session: Session, values: Values, config: Mapping[str, Any]) -> Reply:
+        if self.privacy and self.budget:
+            # Before training, since a failure there says something about the data too.
+            self.budget.spend(self.privacy.noise)
+        if session.settings.privacy_noise:
+            # Rows whose scores leave without noise are never trained on, and no others need be held out.
+            config = {**config, protocol.HOLD_OUT: self.reveals_scores}
         number, out, reply = int(config[protocol.ROUND]), torch.empty_like(values.weights)[None], Reply()
         values = session.site.corrected(values, config) if session.site else values
         work = values.weights, number, float(config[protocol.LEARNING_RATE]), out
@@ -109,7 +136,6 @@ class Participant:
         client = session.client(attacking=attack is not None)
         if session.site:
             session.site.seat(client, config)
-            reply.metrics.update(session.site.report)
         if attack is None or config.get(protocol.HONESTLY):
             losses = client.train(*work, carried)
         else:
@@ -120,7 +146,6 @@ class Participant:
                 reply.attachments[protocol.ATTACK_MEMORY] = pack(memory)
         reply.arrays = client.layout.on_the_wire.arrays(out[0])
         reply.metrics[protocol.SAMPLES] = 1 if session.settings.privacy_noise else len(client.samples.labels)
-        self.updates_sent += 1
         if losses is not None and math.isfinite(loss := losses.item()):
             reply.metrics[protocol.LOSS] = loss
         if carried.reported and carried.reported[0]:

@@ -1,12 +1,18 @@
 """The differential privacy that a client's operator insists on, whatever the server asks."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ..common import protocol
 from ..common.errors import InputError
 from ..experiment.trusted_rows import ClientSettings
 from ..numerics.privacy import check_mechanism
+from ..tasks import DATASETS
+from ..tasks.on_device import DataFile
+from ..tasks.tables.sites import SiteTable
 
 
 @dataclass(frozen=True)
@@ -14,10 +20,12 @@ class OwnPrivacy:
     clip: float
     noise: float
     rounds: int = 0
-    """The most updates to send; 0 is no limit."""
+    """The most updates ever to send; 0 is no limit."""
 
     def __post_init__(self) -> None:
         check_mechanism(self.clip, self.noise)
+        if self.rounds < 0:
+            raise InputError(f"a privacy budget cannot have {self.rounds} rounds")
 
     @classmethod
     def of(cls, clip: float, noise: float, rounds: int) -> "OwnPrivacy | None":
@@ -29,8 +37,16 @@ class OwnPrivacy:
         clip, noise = min(self.clip, asked.privacy_clip or self.clip), max(self.noise, asked.privacy_noise)
         return asked.model_copy(update={"privacy_clip": clip, "privacy_noise": noise}).model_dump_json()
 
-    def check(self, kind: str, updates_sent: int) -> None:
-        if kind not in (protocol.TRAIN, protocol.QUERY):
-            raise InputError("this client insists on privacy, and its scores would have no noise")
-        if kind == protocol.TRAIN and 0 < self.rounds <= updates_sent:
-            raise InputError(f"this client has spent its privacy budget of {self.rounds} rounds")
+
+def budget_name(client: int, data: DataFile | SiteTable | None, dataset: str | None, user: str | None) -> str:
+    """A file has one budget, whatever id or credential a federation gives its holder."""
+    if data:
+        return str(Path(data.options.path if isinstance(data, SiteTable) else data.path).resolve())
+    holder = f"user {user}" if user else f"client {client}"
+    path = dataset and getattr(DATASETS.build(dataset), "path", None)
+    return f"{holder} of {Path(path).expanduser().resolve()}" if path else holder
+
+
+def asks_for_noise(config: Mapping[str, Any]) -> bool:
+    """Whether the server's settings in this request do."""
+    return ClientSettings.of(json.loads(config.get(protocol.SETTINGS, "{}"))).privacy_noise > 0

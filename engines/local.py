@@ -82,6 +82,9 @@ class LocalFederation:
 
     def evaluate(self, round_number: int, values: Values) -> dict[int, Report]:
         plan, reports = self.plan, {}
+        if plan.config.privacy_noise:
+            # As on every engine, private clients keep their scores.
+            return reports
         metrics = metrics_of(plan.config.metrics, plan.dataset)
         for client, shard in self.test_shards.items():
             scores = every_score(metrics, plan.state.load(values), plan.dataset, shard)

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..common.errors import InputError, excerpt
 from ..common.memory import within_free_memory
 from ..common.tensors import Tensors, same_bytes
+from ..experiment.model_file import require_intact
 from ..experiment.plan import Plan
 from ..experiment.records import CONFIG, DATA, MODEL, SCHEMA, START, read_notes
 from ..experiment.run_directory import RunDirectory
@@ -66,6 +67,7 @@ def load_start(state: ModelState, path: Path) -> bytes:
             tensors = safetensors.torch.load(content := path.read_bytes())
     except safetensors.SafetensorError as error:
         raise InputError(f"cannot start from {path}: it is not a whole safetensors file ({error})") from error
+    require_intact(path, tensors)
     try:
         tensors = _fitted(tensors, state)
     except ValueError as error:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..aggregation.tolerance import defends
 from ..aggregation.updates import NOT_FINITE
 from ..algorithms.solver import Played
 from ..experiment.client_scores import finite
 from ..experiment.plan import Plan
 from ..experiment.records import COSTS
-from ..numerics.privacy import epsilon
 
 # A model that has stood still this long, with every client's update not finite, will not move again.
 DIVERGED_AFTER = 50
@@ -77,19 +77,14 @@ class RunStatistics:
         return self.scores
 
     def summary(self, plan: Plan, undone: int = 0) -> dict[str, Any]:
-        """Rounds that a rollback has `undone` were still sent, so their privacy is spent."""
-        config, privacy = plan.config, {}
-        if noise := config.privacy_noise:
-            privacy = {
-                "epsilon": epsilon(noise, self.rounds + undone, config.privacy_delta),
-                "delta": config.privacy_delta,
-            }
+        config = plan.config
         return {
             "rounds": self.rounds,
             **self.scores,
             "seconds_per_round": self.seconds / max(self.rounds - 1, 1),
             "diverged": self.diverged,
             "f": plan.rule.f,
+            **({"defended": defends(plan.rule)} if plan.deployed else {}),
             "attackers": len(plan.attackers),
             "honest": config.clients - len(plan.attackers),
             "attackers_drawn": self.attackers_drawn / self.rounds,
@@ -100,6 +95,5 @@ class RunStatistics:
             "dropped_replies": self.dropped,
             "skipped_rounds": self.skipped,
             **self.costs,
-            **privacy,
             **({"target": self.target} if config.target_accuracy else {}),
         }

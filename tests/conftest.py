@@ -16,6 +16,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 def _private_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HEDGEROW_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("HEDGEROW_STATE", str(tmp_path / "state"))
 
 
 @pytest.fixture
