@@ -1,6 +1,7 @@
 """Choosing where tensors live."""
 
 import logging
+import os
 import re
 import weakref
 from collections.abc import Iterator
@@ -17,25 +18,42 @@ _uploads: "weakref.WeakValueDictionary[tuple[int, torch.device], torch.Tensor]" 
 
 
 def choose_device(name: str) -> torch.device:
-    device = next(usable_gpus(), torch.device("cpu")) if name == "auto" else _named(name)
+    if (device := parse_device(name)) is None:
+        device = next(usable_gpus(), torch.device("cpu"))
+    elif device.type == "cuda" and (fault := _fault(device)):
+        way_out = "end the process that holds it" if "busy" in fault else "install a build of PyTorch for this card"
+        raise InputError(f"{fault}; set device = cpu, or {way_out}")
     if device.type == "cuda":
-        # Otherwise cuDNN picks algorithms whose sums differ from run to run.
-        torch.backends.cudnn.deterministic = True
-        # TF32 keeps 10 of float32's 23 bits, and cuDNN uses it unless told not to.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        _make_cuda_repeatable()
     return device
 
 
-def _named(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device("cpu")
+def _make_cuda_repeatable() -> None:
+    # cuBLAS reads this when it is first used, and cuDNN's recurrent layers depend on it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    if not torch.are_deterministic_algorithms_enabled():
+        # A model with an operation that has no deterministic form still trains, and PyTorch names the operation.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        # That mode would also fill every new tensor, which costs time and changes no result.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
+        # Under warn_only, the fused attention kernels keep their racing backward pass.
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    # TF32 keeps 10 of float32's 23 bits, and cuDNN uses it unless told not to.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def parse_device(name: str) -> torch.device | None:
+    """None for `auto`. This opens no CUDA context."""
+    if name in ("auto", "cpu"):
+        return torch.device("cpu") if name == "cpu" else None
     if not (found := re.fullmatch(r"cuda:?([0-9]{0,4})", name)):
         raise InputError(f"unknown device {excerpt(name, 60)!r}; choose from auto, cpu, cuda, cuda:N")
     if (index := int(found[1] or 0)) >= torch.cuda.device_count():
         raise InputError(f"device {name} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices")
-    if fault := _fault(device := torch.device("cuda", index)):
-        raise InputError(f"{fault}; set device = cpu, or install a build of PyTorch for this card")
-    return device
+    return torch.device("cuda", index)
 
 
 def usable_gpus() -> Iterator[torch.device]:

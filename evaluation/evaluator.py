@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..attacks import Attack
+from ..attacks.attack import Moment, shared_draws
 from ..common.randomness import Purpose, stream
 from ..experiment.client_scores import summarise, write_table
 from ..experiment.plan import Plan
@@ -54,7 +55,8 @@ class Evaluator:
         plan = self.plan
         if plan.attack is None or type(plan.attack).goal_metrics is Attack.goal_metrics:
             return {}
-        return plan.attack.goal_metrics(plan.state.load(values).eval(), batches(plan.dataset, self.samples, rows))
+        with shared_draws(plan.attack, Moment.SCORING, 0, plan.device):
+            return plan.attack.goal_metrics(plan.state.load(values).eval(), batches(plan.dataset, self.samples, rows))
 
 
 class UserEvaluator(Evaluator):

@@ -6,8 +6,9 @@ import numpy as np
 
 from ..common.errors import InputError, excerpt
 from ..common.randomness import Purpose, stream
-from ..tasks import PARTITIONS, Dataset, Samples, partition
+from ..tasks import DATASETS, PARTITIONS, Dataset, Samples, partition
 from ..tasks.dataset import Split
+from ..tasks.own.splitting import first_groups
 from ..tasks.users import Users
 from .config import Training
 
@@ -16,6 +17,13 @@ class Shares(NamedTuple):
     samples: Samples
     rows: list[np.ndarray] | Users
     """By client id."""
+
+
+def dataset_of(settings: Training, copy: str | None = None) -> Dataset:
+    """The data set as this run reads it. `copy` is a client's spec for it, in place of the server's."""
+    dataset = DATASETS.build(copy or settings.dataset)
+    dataset.reads_as_released, dataset.is_dealt = settings.data_version == 1, not settings.natural
+    return dataset
 
 
 def training_shares(dataset: Dataset, settings: Training) -> Shares:
@@ -27,16 +35,17 @@ def training_shares(dataset: Dataset, settings: Training) -> Shares:
         raise InputError(f"{settings.partition} needs one class for each sample; choose iid, quantity-skew or natural")
     if settings.evaluate_on == "test":
         return Shares(samples, partition(settings.partition, labels, settings.clients, settings.seed))
-    dealt = np.delete(np.arange(len(labels)), validation_rows(len(labels), settings))
+    dealt = np.delete(np.arange(len(labels)), validation_rows(len(labels), settings, dataset.people("train")))
     shares = partition(settings.partition, labels[dealt], settings.clients, settings.seed)
     return Shares(samples, [dealt[rows] for rows in shares])
 
 
-def validation_rows(count: int, settings: Training) -> np.ndarray:
+def validation_rows(count: int, settings: Training, groups: np.ndarray | None = None) -> np.ndarray:
     """The training samples that no client gets. They depend on the seed alone, so every defence meets the same."""
     if not (held := round(count * settings.validation_share)):
         raise InputError(f"validation_share = {settings.validation_share} holds out none of {count} training samples")
-    return np.sort(stream(settings.seed, Purpose.VALIDATION).permutation(count)[:held])
+    order = stream(settings.seed, Purpose.VALIDATION).permutation(count)
+    return np.sort(order[:held] if groups is None else order[first_groups(groups[order], held)])
 
 
 def held_out_samples(dataset: Dataset, settings: Training, split: Split) -> Samples:
@@ -44,7 +53,31 @@ def held_out_samples(dataset: Dataset, settings: Training, split: Split) -> Samp
     if split == "test":
         return dataset.load("test")
     samples = dataset.load("train")
-    return samples.take(validation_rows(len(samples.labels), settings))
+    return samples.take(validation_rows(len(samples.labels), settings, dataset.people("train")))
+
+
+def scored_shares(dataset: Dataset, settings: Training) -> Shares:
+    """The test samples of clients that are dealt theirs. Each class is shared out as its training samples were."""
+    samples, clients = dataset.load("test"), settings.clients
+    count = len(samples.labels)
+    if dataset.reads_as_released or not PARTITIONS.build(settings.partition).needs_classes:
+        return Shares(samples, [np.arange(client % count, count, clients) for client in range(clients)])
+    training, shares = training_shares(dataset, settings)
+    trained, labels = training.labels.numpy(), samples.labels.numpy()
+    held = [trained[shares[client]] for client in range(clients)]
+    holders, held_labels = np.repeat(np.arange(clients), list(map(len, held))), np.concatenate(held)
+    owners = np.arange(count) % clients
+    for label in np.intersect1d(labels, held_labels):
+        rows, theirs = np.flatnonzero(labels == label), holders[held_labels == label]
+        rows = stream(settings.seed, Purpose.PARTITION, 1, int(label)).permutation(rows)
+        owners[rows] = theirs[(2 * np.arange(len(rows)) + 1) * len(theirs) // (2 * len(rows))]
+    dealt = np.split(owners.argsort(kind="stable"), np.bincount(owners, minlength=clients).cumsum()[:-1])
+    for client in (client for client, rows in enumerate(dealt) if not len(rows)):
+        # Too small to earn a sample, it shares one of its commonest class.
+        affinity = np.bincount(held[client], minlength=labels.max() + 1)[labels]
+        best = np.flatnonzero(affinity == affinity.max())
+        dealt[client] = best[[client % len(best)]]
+    return Shares(samples, dealt)
 
 
 def seated_users(dataset: Dataset, settings: Training) -> tuple[Samples, Users]:

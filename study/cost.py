@@ -12,8 +12,8 @@ from ..algorithms import Algorithm, make_algorithm
 from ..client.client import Client
 from ..common.devices import choose_device
 from ..experiment.config import Config, Training
-from ..experiment.shares import training_shares
-from ..tasks import DATASETS, build_model
+from ..experiment.shares import dataset_of, training_shares
+from ..tasks import build_model
 
 _TIMING_SECONDS = 0.5
 _LARGEST_TIMED_BATCH = 256
@@ -50,7 +50,7 @@ def training_seconds(cells: Iterable[Config]) -> float:
 @cache
 def _sizes(training: str) -> list[int]:
     settings = Training.model_validate_json(training)
-    return [len(rows) for rows in training_shares(DATASETS.build(settings.dataset), settings).rows]
+    return [len(rows) for rows in training_shares(dataset_of(settings), settings).rows]
 
 
 @cache
@@ -58,7 +58,7 @@ def _step_seconds(training: str, device_name: str, threads: int) -> float:
     """For one client's step."""
     settings = Training.model_validate_json(training)
     torch.set_num_threads(threads)
-    dataset, device = DATASETS.build(settings.dataset), choose_device(device_name)
+    dataset, device = dataset_of(settings), choose_device(device_name)
     model = build_model(settings.model, dataset, 0).to(device)
     samples, rows = dataset.blank(settings.batch_size).to(device), np.arange(settings.batch_size)
     client = Client(settings, dataset, model, samples, dict.fromkeys(range(settings.clients), rows))

@@ -2,16 +2,19 @@
 
 import logging
 import math
+import multiprocessing
 import sys
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Mapping, Sequence
-from multiprocessing.connection import wait
+from functools import cache
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
 
 from ..common.devices import usable_gpus
+from ..common.errors import HedgerowError
 from ..common.memory import explaining_out_of_memory
 from ..common.processes import start_child, stop_children
 from ..engines.launch import run_experiment
@@ -29,7 +32,25 @@ _SLOW_IMPORTS = ("scipy.cluster.hierarchy",)
 
 
 def gpus_for(cells: Mapping[str, Config]) -> list[torch.device]:
-    return list(usable_gpus()) if any(config.device != "cpu" for config in cells.values()) else []
+    wanted = any(config.device != "cpu" for config in cells.values())
+    return _probed_gpus() if wanted and torch.cuda.device_count() else []
+
+
+@cache
+def _probed_gpus() -> list[torch.device]:
+    """A process keeps its context on each card that it tries, which in exclusive mode would lock the workers out."""
+    answers, sender = multiprocessing.Pipe(duplex=False)
+    with answers:
+        with sender:
+            child = start_child(_send_usable_gpus, sender, preload=_SLOW_IMPORTS)
+        child.join()
+        if child.exitcode:
+            raise HedgerowError(f"cannot try the CUDA devices: {_ending(child.exitcode)}; set device = cpu")
+        return [torch.device("cuda", index) for index in answers.recv_bytes()]
+
+
+def _send_usable_gpus(sender: Connection) -> None:
+    sender.send_bytes(bytes(device.index for device in usable_gpus()))
 
 
 def default_together(cells: Mapping[str, Config]) -> int:

@@ -24,6 +24,8 @@ _PIXELS = 3 * 32 * 32
 class CIFAR10(Dataset):
     """60,000 colour photographs in ten classes (Krizhevsky), with the CCT-2/3x2 transformer."""
 
+    stores_pixels = True
+
     _folder: ClassVar[str] = "cifar-10-batches-bin"
     _files: ClassVar[dict[str, list[str]]] = {
         "train": [f"data_batch_{number}.bin" for number in range(1, 6)],

@@ -39,6 +39,14 @@ class Dataset(Component):
     is_private: ClassVar[bool] = False
     """Its spec names a file or code, so a client loads it only on its own operator's word."""
     scores_users_apart: ClassVar[bool] = False
+    stores_pixels: ClassVar[bool] = False
+    """Its inputs are stored as values from 0 to 255."""
+
+    # Neither is a parameter: a run sets them from its settings, before anything is read.
+    reads_as_released = False
+    """The run was begun by Hedgerow 0.2.0 or earlier, and must find the samples that it had."""
+    is_dealt = False
+    """The run deals the samples out, and has no use for natural clients."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -66,6 +74,17 @@ class Dataset(Component):
         """The natural clients, and the samples that their rows index."""
         raise InputError(f"{self.name} has no natural clients; choose partition iid or dirichlet")
 
+    def people(self, split: Split) -> np.ndarray | None:
+        """A number for each sample, if some belong together, as one person's do."""
+        return None
+
+    def samples_of(self, inputs: np.ndarray, labels: np.ndarray) -> Samples:
+        """Samples from elsewhere, in `input_shape`, as this data set stores its own. Errors quote none of them."""
+        if self.stores_pixels and not self.reads_as_released:
+            inputs = as_pixels(inputs)
+        stored = inputs if inputs.dtype == np.uint8 else inputs.astype(np.float32)
+        return Samples(torch.from_numpy(np.ascontiguousarray(stored)), class_numbers(labels, self.class_count))
+
     def notes(self) -> dict[str, Any]:
         """What a user of the trained model must know, such as the classes. A resumed run must find the same."""
         return {}
@@ -77,6 +96,13 @@ class Dataset(Component):
     def give_inputs_as(self, dtype: torch.dtype) -> None:
         """Choose one of `input_types`."""
 
+    def suit_reference_model(self) -> None:
+        """The model will be the data set's own."""
+
+    def number_classes(self, outputs: int) -> bool:
+        """Whether the labels can be, and now are, their own places among this many outputs of a user's model."""
+        return False
+
     def input_parts(self) -> Sequence[Sequence[Part]]:
         """The ways in which a sample could be split into a model's arguments, the likeliest first. Empty is whole."""
         return [()]
@@ -84,6 +110,10 @@ class Dataset(Component):
     @cached_property
     def preparation(self) -> str:
         """A digest that must be the same wherever a copy of this data set is read, if it has one."""
+        return ""
+
+    def difference_from(self, preparation: str) -> str:
+        """How this copy differs from the server's, whose `preparation` that is. It may quote the data."""
         return ""
 
     def schema_text(self) -> str | None:
@@ -107,6 +137,21 @@ class Dataset(Component):
     def augment(self, inputs: Tensor, randoms: list[np.random.Generator]) -> Tensor:
         """Perturb prepared batches of shape (clients, batch, ...), each client's from its own stream."""
         return inputs
+
+
+def as_pixels(inputs: np.ndarray) -> np.ndarray:
+    """Floating-point pictures often run from 0 to 1."""
+    if inputs.min() < 0 or inputs.max() > 255 or (1 < inputs.max() < 16 and (inputs % 1).any()):
+        raise InputError("the data file's pixels must run from 0 to 255, or from 0 to 1, with no other scaling")
+    return np.rint(inputs * 255.0).astype(np.uint8) if inputs.dtype.kind == "f" and inputs.max() <= 1 else inputs
+
+
+def class_numbers(labels: np.ndarray, count: int) -> Tensor:
+    if labels.dtype.kind == "U" or (labels < 0).any() or (labels % 1).any():
+        raise InputError("the data file's labels must be class numbers from 0")
+    if labels.max() >= count:
+        raise InputError(f"the data file has a label beyond the federation's {count} classes")
+    return torch.from_numpy(labels.astype(np.int64))
 
 
 DATASETS = Registry[Dataset]("dataset")

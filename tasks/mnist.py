@@ -25,6 +25,8 @@ FILES = [Remote(f"{_SITE}/{name}", md5).mirrored_in(_MIRROR) for name, md5 in _D
 class MNIST(Dataset):
     """70,000 handwritten digits (LeCun, Cortes and Burges), with a 784-128-256-10 perceptron."""
 
+    stores_pixels = True
+
     @property
     def input_shape(self) -> tuple[int, ...]:
         return (28, 28)

@@ -1,5 +1,6 @@
 """Building a run's model: the data set's own, one of torchvision's, or a user's."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,9 +14,11 @@ from ..common.memory import is_out_of_memory, within_free_memory
 from ..common.randomness import Purpose, stream, torch_seeded
 from ..common.spec import with_name_key
 from ..common.user_code import resolve
-from .calling import PlainOutputs, SplitInputs, fits, is_plain
+from .calling import PlainOutputs, SplitInputs, fits, is_plain, logits_in, outputs_hook
 from .dataset import Dataset
 from .vision.models import MODELS
+
+log = logging.getLogger(__name__)
 
 REFERENCE_MODEL = "reference"
 
@@ -37,6 +40,8 @@ def build_model(name: str, dataset: Dataset, seed: int) -> nn.Module:
 def build(name: str, dataset: Dataset, seed: int) -> Built:
     """It also settles the type in which the data set gives its inputs."""
     factory = _factory(name, dataset)
+    if name == REFERENCE_MODEL:
+        dataset.suit_reference_model()
     # Reads the data, whose errors are not the model's, outside the model's random stream.
     dataset.batch(dataset.blank(2))
     with within_free_memory(f"model {name}"), torch_seeded(stream(seed, Purpose.MODEL), torch.device("cpu")):
@@ -99,13 +104,20 @@ def _adapt(name: str, model: nn.Module, dataset: Dataset) -> None:
 def _adapt_outputs(name: str, model: nn.Module, dataset: Dataset) -> None:
     inputs, shape = dataset.batch(dataset.blank(2))[0], dataset.output_shape
     if not fits(outputs := probe(model, inputs), (2, *shape)):
-        raise InputError(f"model {name} must return a tensor of shape (batch, {str(list(shape))[1:-1]})")
+        if not (isinstance(logits := logits_in(outputs), Tensor) and dataset.number_classes(logits.numel() // 2)):
+            raise InputError(f"model {name} must return a tensor of shape (batch, {str(list(shape))[1:-1]})")
+        return _adapt_outputs(name, model, dataset)
     plain = is_plain(outputs, (2, *shape))
     # A model that fails on one sample is never trained on one.
     with suppress(Exception):
         plain &= name == REFERENCE_MODEL or is_plain(probe(model, inputs[:1]), (1, *shape))
-    if not plain:
-        model.register_forward_hook(PlainOutputs(shape))
+    # LEAF's Synthetic puts a sigmoid before the loss on purpose.
+    is_ours = name == REFERENCE_MODEL and dataset.model.__module__.startswith("hedgerow.")
+    hook = PlainOutputs(shape) if is_ours or dataset.reads_as_released else outputs_hook(model, inputs, shape)
+    if hook.probabilities_in:
+        log.info("The model returns probabilities, so their logarithms serve as its logits.")
+    if hook.probabilities_in or not plain:
+        model.register_forward_hook(hook)
 
 
 @torch.no_grad()

@@ -4,18 +4,20 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import torch
 from pydantic import Field
 from torch import nn
 
 from ..common.errors import InputError
 from ..common.randomness import Purpose, stream
 from .dataset import DATASETS, Dataset, Samples, Split
-from .own.arrays import read_npz
+from .own.arrays import people_array, read_npz
+from .own.splitting import first_groups, groups_of
 from .perceptron import perceptron
 from .tables.options import names_a_table
 from .tables.schema import read_schema
 from .tables.sites import SiteTable
+
+Arrays = tuple[np.ndarray, np.ndarray]
 
 
 @DATASETS.register("on-device")
@@ -50,40 +52,43 @@ class DataFile:
     def __init__(self, path: Path, *, holds_out: bool = True) -> None:
         self.path = path
         arrays = read_npz(path)
-        self.train = self.test = self._samples(arrays, "x", "y")
+        self.sides = [self._checked(arrays, "x", "y")]
         if arrays.keys() & {"x_test", "y_test"}:
-            self.test = self._samples(arrays, "x_test", "y_test")
-        elif holds_out:
-            if len(self.train.labels) < 5:
-                raise InputError(f"{path} needs five samples to hold one out, or arrays x_test and y_test")
-            order = stream(0, Purpose.PARTITION).permutation(len(self.train.labels))
-            self.test, self.train = (self.train.take(rows) for rows in np.split(order, [len(order) // 5]))
+            self.sides.append(self._checked(arrays, "x_test", "y_test"))
+        self.splits = holds_out and len(self.sides) == 1
+        self.people = arrays[name] if (name := people_array(arrays)) else None
+        if self.splits and len(arrays["x"]) < 5:
+            raise InputError(f"{path} needs five samples to hold one out, or arrays x_test and y_test")
 
-    def _samples(self, arrays: dict[str, np.ndarray], inputs_name: str, labels_name: str) -> Samples:
+    def _checked(self, arrays: dict[str, np.ndarray], inputs_name: str, labels_name: str) -> Arrays:
         for name in (inputs_name, labels_name):
             if name not in arrays:
                 raise InputError(f"{self.path} has no array {name}; it holds {', '.join(arrays) or 'nothing'}")
-            if arrays[name].dtype.kind not in "fiub" or not np.isfinite(arrays[name]).all():
+            is_text = name == labels_name and arrays[name].dtype.kind == "U"
+            if not is_text and (arrays[name].dtype.kind not in "fiub" or not np.isfinite(arrays[name]).all()):
                 raise InputError(f"{self.path}: {name} must hold finite numbers")
         inputs, labels = arrays[inputs_name], arrays[labels_name].reshape(-1)
         if inputs.ndim < 2 or len(inputs) != len(labels) or not len(labels):
             raise InputError(f"{self.path}: {inputs_name} must have a row for each of {len(labels)} labels")
-        if (labels < 0).any() or (labels % 1).any():
-            raise InputError(f"{self.path}: {labels_name} must hold class numbers from 0")
-        stored = inputs if inputs.dtype == np.uint8 else inputs.astype(np.float32)
-        return Samples(torch.from_numpy(np.ascontiguousarray(stored)), torch.from_numpy(labels.astype(np.int64)))
+        return inputs, labels
 
     def fitted_to(self, dataset: Dataset) -> tuple[Samples, Samples]:
-        """The training and test samples in the data set's own shape. Errors hold no sample and no path."""
+        """The training and test samples, prepared as the data set's own. Errors hold no sample and no path."""
         fitted = []
-        for inputs, labels in (self.train, self.test):
+        for inputs, labels in self.sides:
             shape = tuple(inputs.shape[1:])
             if (int(np.prod(shape)),) != dataset.input_shape and shape not in _spellings(dataset.input_shape):
                 raise InputError(f"the data file has samples of shape {shape}, not {dataset.input_shape}")
-            if labels.max() >= dataset.class_count:
-                raise InputError(f"the data file has a label beyond the federation's {dataset.class_count} classes")
-            fitted.append(Samples(inputs.reshape(-1, *dataset.input_shape), labels))
-        return fitted[0], fitted[1]
+            fitted.append(dataset.samples_of(inputs.reshape(-1, *dataset.input_shape), labels))
+        if not self.splits:
+            return fitted[0], fitted[-1]
+        order = stream(0, Purpose.PARTITION).permutation(len(fitted[0].labels))
+        held_out = np.arange(len(order)) < len(order) // 5
+        if not dataset.reads_as_released:
+            # A device that holds one person is scored on that person.
+            people = self.people if self.people is not None and len(np.unique(self.people)) > 1 else None
+            held_out = first_groups(groups_of(self.sides[0][0], people)[order], len(order) // 5)
+        return fitted[0].take(order[~held_out]), fitted[0].take(order[held_out])
 
 
 def open_data(source: str | Path, schema: Path | None = None) -> DataFile | SiteTable:

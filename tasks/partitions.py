@@ -136,9 +136,7 @@ class Dirichlet(Partition):
     def _topped_up(self, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
         totals = counts.sum(axis=0)
         short = np.flatnonzero(totals < self.min_samples)
-        log.warning(
-            "dirichlet left %d clients short, and they are topped up to %d samples", len(short), self.min_samples
-        )
+        log.info("dirichlet left %d clients short, and they are topped up to %d samples", len(short), self.min_samples)
         for client in short:
             while (need := self.min_samples - totals[client]) > 0:
                 spare = np.minimum(counts, np.maximum(totals - self.min_samples, 0))

@@ -1,7 +1,9 @@
 """The pretend device refuses what CUDA refuses, and Hedgerow copes with the cards that it can imitate."""
 
 import gc
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import hedgerow
 import numpy as np
@@ -12,7 +14,10 @@ from hedgerow.common.devices import choose_device, free_memory, shared_copy
 from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
+from hedgerow.study import workers
+from hedgerow.study.sweep import check_names
 from hedgerow.tasks import DATASETS
+from hedgerow.training.precision import has_bfloat16
 from pretend_cuda import CUDA, pretend_cuda
 from torch import nn
 
@@ -73,6 +78,28 @@ def test_tf32_is_off(card):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     choose_device("auto")
     assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_every_source_of_racing_sums_is_switched_off(card, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    choose_device("cuda")
+    assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+    assert not torch.backends.cuda.flash_sdp_enabled() and not torch.backends.cuda.mem_efficient_sdp_enabled()
+    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+
+
+def test_a_sweeps_parent_runs_no_kernel(card, monkeypatch):
+    monkeypatch.setattr(workers, "_probed_gpus", workers._probed_gpus.__wrapped__)
+    monkeypatch.setattr(card, "_mark", lambda _: pytest.fail("a tensor was made on the card"))
+    check_names(SimpleNamespace(cells={"cell": Config(device="cuda")}))
+    # The child has no pretend device, so it finds the machine's own.
+    assert all(gpu.type == "cuda" for gpu in workers.gpus_for({"cell": Config()}))
+
+
+def test_bfloat16_is_probed_on_a_pytorch_without_the_avx512_question(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    assert has_bfloat16(torch.device("cpu")) in (True, False)
 
 
 def test_a_jetson_may_use_what_the_host_can_free(card):

@@ -25,7 +25,7 @@ def warn_if_emulated(precision: str, device: torch.device) -> None:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        # oneDNN also says yes where it only emulates the type.
+    # oneDNN also says yes where it only emulates the type, but PyTorch 2.4 has nothing else to ask.
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(torch.cpu, "_is_avx512_bf16_supported"):
         return torch.cpu._is_avx512_bf16_supported()
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..common.attributes import plugin_classes
 from ..common.devices import to_device
 from ..common.errors import InputError
 from ..common.layout import Layout
 from ..common.memory import is_out_of_memory
 from ..experiment.config import Training
 from ..tasks import Dataset, Samples
+from ..tasks.calling import returns_probabilities
 from .batching import choose_batching, smallest_batch, sparse_steps
 from .dense import DenseDescent
 from .descent import LoopDescent, Randoms, Statistics
 from .losses import class_weights_of, training_objective, with_weights
+from .plugin_draws import train_keyed
 from .precision import PRECISIONS
 from .shard import Shard
 from .work import Carried, LocalWork
@@ -53,6 +56,11 @@ class Trainer:
         probe = dataset.batch(samples.take(np.array([0, -1])))
         self._smallest_batch = smallest_batch(model, probe[0])
         self._objective = training_objective(settings, dataset)
+        if settings.loss and returns_probabilities(model):
+            raise InputError(
+                f"loss {settings.loss} is given logits, but the model returns probabilities; "
+                "move its last softmax or sigmoid into the loss"
+            )
         self.seat(rows)
         probe = probe[0], self._targets(probe[1][None], self.shards[:1])[0]
         largest_batch = max(shard.batch_size for shard in self.shards)
@@ -123,15 +131,21 @@ class Trainer:
         memory = nothing.expand(len(out), -1) if carried.memory is None else carried.memory
         broadcast = nothing if carried.broadcast is None else carried.broadcast
         carried.reported = []
+        plugin, alone = plugin_classes(type(self._recipe)) or plugin_classes(type(self)), False
         while start < len(out):
             # Equal chunks, so that no small last one wastes a pass.
-            part = slice(start, start - (-len(out) // -(-len(out) // self.chunk)))
+            part = slice(start, start + 1 if alone else start - (-len(out) // -(-len(out) // self.chunk)))
             shards = self.shards[part]
             statistics = [dict(carried.statistics) for _ in shards]
             given = self.settings, round_number, rate, weights, memory[part], broadcast, shards
             manner = self._padded_to, self._loss_limit, self._sparse and self._sparse_steps
             try:
-                self._recipe.train(LocalWork(*given, self._gradient, out[part], losses[part], statistics, *manner))
+                work = LocalWork(*given, self._gradient, out[part], losses[part], statistics, *manner)
+                if not plugin:
+                    self._recipe.train(work)
+                elif not train_keyed(self._recipe.train, work, shards[0].client):
+                    alone = True
+                    continue
             except (RuntimeError, MemoryError) as error:
                 if len(shards) == 1 or not is_out_of_memory(error):
                     raise

@@ -96,12 +96,17 @@ class LeafDataset(Flags, Dataset):
         if len(usable := current or copies) != 1:
             return None
         if not current:
-            log.warning(
-                "%s was prepared by another version of the %s parser, whose samples differ from LEAF's and may repeat "
-                "between the splits. To prepare it again, put the source files in %s or give source=raw.",
-                *(usable[0].folder, self.name, self.folder),
+            self.refuse_unless_resumed(
+                f"{usable[0].folder} was prepared by another version of the {self.name} parser, whose samples differ "
+                "from LEAF's and may repeat between the splits",
+                f"To prepare it again, put the source files in {self.folder} or give source=raw",
             )
         return usable[0]
+
+    def refuse_unless_resumed(self, leak: str, way_out: str) -> None:
+        if not self.reads_as_released:
+            raise InputError(f"{leak}. {way_out}")
+        log.warning("%s. This run began on them, so it keeps them.", leak)
 
     def converted(self, recipe: dict[str, Any], records: Iterator[Record]) -> Store:
         if self.parser_version > 1:

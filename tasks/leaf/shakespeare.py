@@ -51,15 +51,19 @@ class Shakespeare(LeafDataset):
     @cached_property
     def corpus(self) -> Store:
         corpus = self.from_files({})
-        if "reordered" in corpus:
-            self._warn(corpus["reordered"], "They were put in the text's order, and are split by position in it")
         if "unjoined" in corpus:
-            self._warn(corpus["unjoined"], "They do not join into one text, so test answers may be in the training set")
+            self.refuse_unless_resumed(
+                f"shakespeare: in the JSON, the windows of {excerpt(', '.join(corpus['unjoined']), 100)} are out of "
+                "order and do not join into one text, so test answers may be in the training set",
+                "Give source=raw, or use JSON files that LEAF made without sampling",
+            )
+        if "reordered" in corpus:
+            log.info(
+                "shakespeare: in the JSON, windows are out of order or span two splits for %s. They were put in the "
+                "text's order, and are split by position in it.",
+                excerpt(", ".join(corpus["reordered"]), 100),
+            )
         return corpus
-
-    def _warn(self, roles: np.ndarray, outcome: str) -> None:
-        names = excerpt(", ".join(roles), 100)
-        log.warning("shakespeare: in the JSON, windows are out of order or span two splits for %s. %s.", names, outcome)
 
     def write_corpus(self, store: StoreWriter, records: Iterator[Record]) -> None:
         roles: dict[str, list[Record]] = {}

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -7,16 +7,21 @@ from pydantic import Field
 from ...common.errors import InputError
 from ..dataset import DATASETS
 from .dataset import MAX_BYTES, Contents, OwnDataset
-
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+from .folders import Level, pictures_as_released, pictures_in
 
 
 @DATASETS.register("images")
 class Images(OwnDataset):
     """Your images, in a folder for each class; optionally under train/ and test/. Each becomes RGB of size x size."""
 
+    holds_arrays = True
+
     path: str = ""
     size: Annotated[int, Field(ge=1, le=1024)] = 32
+    label: Level | None = None
+    """Which folders are the classes, where there are two levels of them."""
+    person: Literal["auto", "none"] = "auto"
+    """Whether the paths may say whose each picture is."""
 
     @property
     def origin(self) -> str:
@@ -26,18 +31,17 @@ class Images(OwnDataset):
         root = Path(self.path)
         if not root.is_dir():
             raise InputError(f"cannot read {root}: no such folder")
-        folders = {folder.name.lower(): folder for folder in root.iterdir() if folder.is_dir()}
-        test = next((folders[name] for name in ("test", "val") if name in folders and "train" in folders), None)
-        parts = [_pictures(folders.get("train", root)), _pictures(test) if test else []]
-        if not (files := parts[0] + parts[1]):
+        if not (files := pictures_as_released(root) if self.reads_as_released else pictures_in(root, self.label)):
             raise InputError(f"{root} must hold a folder of images for each class")
         if 3 * self.size**2 * len(files) > MAX_BYTES:
             raise InputError(f"{len(files):,} images at size={self.size} pass the limit of {MAX_BYTES // 2**30} GiB")
         pixels = np.empty((len(files), 3, self.size, self.size), np.uint8)
-        for row, (_, path) in zip(pixels, files, strict=True):
+        labels, paths, held_out, people = zip(*files, strict=True)
+        for row, path in zip(pixels, paths, strict=True):
             row[:] = self._pixels(path)
-        held_out = np.arange(len(files)) >= len(parts[0]) if test else None
-        return Contents(pixels, np.array([label for label, _ in files]), held_out=held_out)
+        given = np.array(held_out) if any(held_out) else None
+        whose = np.array(people) if self.person == "auto" and any("/" not in name for name in people) else None
+        return Contents(pixels, np.array(labels), held_out=given, people=whose)
 
     def _pixels(self, path: Path) -> np.ndarray:
         from PIL import Image, ImageOps
@@ -50,13 +54,3 @@ class Images(OwnDataset):
                 return np.asarray(upright.resize((self.size, self.size))).transpose(2, 0, 1)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise InputError(f"cannot read the image {path}: {error}") from error
-
-
-def _pictures(folder: Path) -> list[tuple[str, Path]]:
-    """Each image with its class. Hidden files, such as those that macOS adds, are passed over."""
-    found = [(path.relative_to(folder).parts, path) for path in folder.glob("*/**/*")]
-    return sorted(
-        (parts[0].casefold(), path)
-        for parts, path in found
-        if path.suffix.lower() in _SUFFIXES and not any(part.startswith((".", "__MACOSX")) for part in parts)
-    )

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch.utils.data import IterableDataset
 
 from ...common.errors import InputError, excerpt
@@ -11,6 +12,7 @@ from ...common.user_code import resolve
 from ..calling import Part
 from ..dataset import DATASETS
 from .dataset import MAX_BYTES, Contents, OwnDataset
+from .splitting import names_people
 
 _LABELS = ("labels", "label", "target", "y")
 _CLIENT = "client"
@@ -25,8 +27,13 @@ class Torch(OwnDataset):
     is read once, so a random transform is drawn once.
     """
 
+    holds_arrays = True
+
     factory: str = ""
-    standardise: bool = False
+    label: PositiveInt | None = None
+    """The label's place in an item, from 1. What comes before it is the input, and what follows it the client."""
+    standardise: bool | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    """By default the inputs are standardised for the reference model, and reach a user's model as they are."""
     _parts: tuple[Part, ...] = field(default=(), init=False, repr=False)
 
     @property
@@ -41,12 +48,20 @@ class Torch(OwnDataset):
                 torch.default_generator.manual_seed(0)
                 made = source() if callable(source) else source
                 sets = [self._items(one) for one in (made if isinstance(made, tuple) else [made])]
-            inputs, labels, *owners = (np.stack(side) for side in zip(*(i for s in sets for i in s), strict=True))
+            items = [item for one in sets for item in one]
+            sides = {key: np.stack([item[key] for item in items]) for key in items[0]}
+        except InputError:
+            raise
         except Exception as error:  # The user's own code can raise anything.
             raise InputError(f"{self.factory} must give (input, label) items of one shape: {excerpt(error)}") from error
-        held_out = np.arange(len(labels)) >= len(sets[0]) if len(sets) > 1 else None
-        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-        return Contents(inputs, labels, owners[0] if owners else None, held_out)
+        held_out = np.arange(len(items)) >= len(sets[0]) if len(sets) > 1 else None
+        labels = sides["label"][:, 0] if sides["label"].shape[1:] == (1,) else sides["label"]
+        return Contents(sides["input"], labels, sides.get(_CLIENT), held_out, people=sides.get("person"))
+
+    def suit_reference_model(self) -> None:
+        if self.standardise is None and not self.reads_as_released:
+            self.standardise = True
+            self._forget_inputs()
 
     def input_parts(self) -> Sequence[Sequence[Part]]:
         """Unnamed parts of one shape may also be the rows of one input."""
@@ -57,14 +72,52 @@ class Torch(OwnDataset):
             raise InputError(f"{self.factory} has inputs of several parts, which standardise=true would spoil")
         return [(), self._parts] if stacked else [self._parts]
 
-    def _items(self, dataset: Any) -> list[list[np.ndarray]]:
+    def _items(self, dataset: Any) -> list[dict[str, np.ndarray]]:
         items, size = [], 0
         for item in dataset if isinstance(dataset, IterableDataset) else map(dataset.__getitem__, range(len(dataset))):
-            inputs, *rest = _fields(item)
-            items.append([self._joined(inputs), *map(_array, rest)])
-            if (size := size + sum(part.nbytes for part in items[-1])) > MAX_BYTES:
+            inputs, rest = self._named_fields(item) if isinstance(item, Mapping) else self._placed_fields(item)
+            items.append({"input": self._joined(inputs)} | {key: _array(value) for key, value in rest.items()})
+            if (size := size + sum(part.nbytes for part in items[-1].values())) > MAX_BYTES:
                 raise ValueError(f"they pass the limit of {MAX_BYTES // 2**30} GiB")
         return items
+
+    def _named_fields(self, item: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The input; and the label, with the client and the person if there are any."""
+        labels = [key for key in _LABELS if key in item]
+        if not labels or (len(labels) > 1 and not self.reads_as_released):
+            raise ValueError(f"a dictionary needs its label under just one of {', '.join(_LABELS)}")
+        keys = {"label": labels[0]} | ({_CLIENT: _CLIENT} if _CLIENT in item else {})
+        # A recommender takes its user as an input.
+        people = [key for key in item if names_people(key) and not key.lower().startswith(("user", "group"))]
+        if people and not self.reads_as_released:
+            keys["person"] = people[0]
+        inputs = {key: value for key, value in item.items() if key not in keys.values()}
+        return inputs, {role: item[key] for role, key in keys.items()}
+
+    def _placed_fields(self, item: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        place = self.label or self._label_place(item)
+        if not 2 <= place <= len(item):
+            raise ValueError(f"an item of {len(item)} has no input with a label in place {place}")
+        inputs = item[0] if place == 2 else tuple(item[: place - 1])
+        return inputs, dict(zip(("label", _CLIENT), item[place - 1 :], strict=False))
+
+    def _label_place(self, item: Sequence[Any]) -> int:
+        """A label is one value, so whatever has more is an input, as in TensorDataset(ids, mask, labels)."""
+        if len(item) <= 2:
+            return 2
+        single = [place for place in range(2, len(item) + 1) if _array(item[place - 1]).size == 1]
+        if self.reads_as_released:
+            return 2 if 2 in single else len(item)
+        if single in ([], [len(item)]):
+            return len(item)
+        ends_in_client = not self.is_dealt or _array(item[-1]).dtype.kind == "U"
+        if ends_in_client and single == [len(item) - 1, len(item)]:
+            return single[0]
+        raise InputError(
+            f"cannot tell the label in the items of {self.factory}: add {' or '.join(f'label={p}' for p in single)} "
+            "for its place. What comes before it is the input, as in (ids, length, label), and what follows it is the "
+            "client, as in (input, label, client), which --partition natural assumes"
+        )
 
     def _joined(self, inputs: Any) -> np.ndarray:
         if isinstance(inputs, Mapping):
@@ -83,20 +136,6 @@ class Torch(OwnDataset):
         if len({part.shape for part in parts}) == 1 and not parts[0].name:
             return np.stack(arrays)
         return np.concatenate([array.ravel() for array in arrays])
-
-
-def _fields(item: Any) -> Sequence[Any]:
-    """The input, the label, and the client if there is one."""
-    if isinstance(item, Mapping):
-        label = next((key for key in _LABELS if key in item), None)
-        if label is None:
-            raise ValueError(f"a dictionary needs its label under one of {', '.join(_LABELS)}")
-        inputs = {key: value for key, value in item.items() if key not in (label, _CLIENT)}
-        return [inputs, item[label], *([item[_CLIENT]] if _CLIENT in item else [])]
-    # As in TensorDataset(ids, mask, labels): a label is one value, so whatever has more is an input.
-    if len(item) > 2 and _array(item[1]).size > 1:
-        return [tuple(item[:-1]), item[-1]]
-    return item
 
 
 def _array(value: Any) -> np.ndarray:

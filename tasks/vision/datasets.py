@@ -1,6 +1,5 @@
 """torchvision's classification data sets. A name selects a row of a table, and never a module or a file."""
 
-import logging
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -18,8 +17,6 @@ from ..dataset import DATASETS, Dataset, Samples, Split, data_root
 from ..own.dataset import MAX_BYTES
 from ..perceptron import perceptron
 from .library import torchvision
-
-log = logging.getLogger(__name__)
 
 
 class Source(NamedTuple):
@@ -69,6 +66,8 @@ SOURCES = {
 class Torchvision(Dataset):
     """One of torchvision's classification data sets, as in torchvision:FashionMNIST or torchvision:STL10,size=64."""
 
+    stores_pixels = True
+
     name_: str = ""
     size: Annotated[int | None, Field(ge=8, le=224)] = None
 
@@ -95,7 +94,7 @@ class Torchvision(Dataset):
             self.load(split)
 
     def load(self, split: Split) -> Samples:
-        return _samples(self.key, split, self.input_shape, data_root())
+        return _samples(self.key, split, self.input_shape, data_root(), self.reads_as_released)
 
     def prepare(self, inputs: Tensor) -> Tensor:
         return inputs.to(torch.float32, copy=True).mul_(2 / 255).sub_(1)
@@ -114,7 +113,7 @@ class Torchvision(Dataset):
 
 # A sweep builds its data set again for each cell, and decoding photographs is slow.
 @lru_cache(maxsize=2)
-def _samples(key: str, split: Split, shape: tuple[int, ...], root: Path) -> Samples:
+def _samples(key: str, split: Split, shape: tuple[int, ...], root: Path, as_released: bool) -> Samples:
     source, datasets = SOURCES[key], torchvision().datasets
     arguments = {"train": source.train, "test": source.test}[split]
     # MNIST's readers would prefer the pickles that torchvision once kept in processed/ to the raw files.
@@ -131,8 +130,15 @@ def _samples(key: str, split: Split, shape: tuple[int, ...], root: Path) -> Samp
     labels -= source.first_label
     if not len(labels) or labels.min() < 0 or labels.max() >= source.classes:
         raise InputError(f"the {split} labels of {source.reader} in {root} are not its {source.classes} classes")
-    if missing := source.classes - len(np.unique(labels)):
-        log.warning("%s in %s may be incomplete: %d classes have no %s sample.", source.reader, root, missing, split)
+    # The grey sets are single files, which cannot be read in part. Folders of photographs can.
+    if (missing := source.classes - len(np.unique(labels))) and source.channels == 3 and not as_released:
+        raise InputError(
+            f"{source.reader} in {root} is incomplete: {missing} classes have no {split} sample. "
+            "Remove it to fetch it again, or give a folder of your own choice of pictures as the data set."
+        )
+    if source.reader == "EMNIST" and not as_released:
+        # Its files hold each character column by column, and torchvision leaves it so.
+        inputs = np.ascontiguousarray(inputs.swapaxes(2, 3))
     return Samples(torch.from_numpy(inputs), torch.from_numpy(labels))
 
 

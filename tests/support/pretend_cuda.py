@@ -168,5 +168,11 @@ def pretend_cuda():
         "is_current_stream_capturing": lambda: False,
     }
     idle = ("set_rng_state", "manual_seed", "synchronize", "empty_cache", "memory_reserved", "memory_allocated")
-    with mock.patch.multiple(torch.cuda, **answers, **{name: lambda *_, **__: 0 for name in idle}), mode:
-        yield mode
+    try:
+        with mock.patch.multiple(torch.cuda, **answers, **{name: lambda *_, **__: 0 for name in idle}), mode:
+            yield mode
+    finally:
+        # Choosing the device set these for the whole process, and they would change later results on the CPU.
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
+            torch.backends.cuda.enable_flash_sdp(True)

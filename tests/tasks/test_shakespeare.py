@@ -8,6 +8,8 @@ import shutil
 import leaf_files
 import pytest
 from commands import summary
+from hedgerow.experiment.config import Training
+from hedgerow.experiment.shares import dataset_of
 from hedgerow.tasks import DATASETS
 from hedgerow.tasks.leaf import Shakespeare
 from hedgerow.tasks.leaf.plays import read_roles
@@ -109,15 +111,17 @@ def test_a_refrain_is_not_taken_for_disorder(hedgerow):
     assert "order" not in hedgerow("data shakespeare")
 
 
-def test_windows_too_sparse_to_join_are_reported(hedgerow):
+def test_windows_too_sparse_to_join_are_refused(hedgerow):
     leaf_files.write_json("shakespeare", "all_data", {"ann": windows([s for s in SHUFFLED if s % 300 < 100])})
-    assert "test answers may be in the training set" in hedgerow("data shakespeare")
+    assert "test answers may be in the training set" in hedgerow("data shakespeare", status=2)
+    dataset_of(Training(dataset="shakespeare", data_version=1)).fetch()
 
 
-def test_an_earlier_parsers_data_is_replaced_or_named(hedgerow, monkeypatch):
+def test_an_earlier_parsers_data_is_replaced_or_refused_except_to_resume(hedgerow, monkeypatch):
     leaf_files.shakespeare()
     raw, whole = leaf_files.folder("shakespeare", "raw"), Shakespeare.read_raw
     run = "run --dataset shakespeare --strategy mean --byzantine 0 --rounds 1 --set local_steps=1 --out run"
+    run += " --set data_version=1"
     with monkeypatch.context() as earlier:
         earlier.setattr(Shakespeare, "parser_version", 1)
         earlier.setattr(Shakespeare, "read_raw", lambda self: iter(list(whole(self))[:3]))
@@ -127,8 +131,7 @@ def test_an_earlier_parsers_data_is_replaced_or_named(hedgerow, monkeypatch):
     finished = summary("run")
 
     raw.rename("aside")
-    output = hedgerow("data shakespeare")
-    assert "3 users" in output and f"{old} was prepared by another version" in output
+    assert f"{old} was prepared by another version" in hedgerow("data shakespeare", status=2)
     hedgerow(f"{run} --resume")
     assert summary("run") == finished
 

@@ -2,6 +2,7 @@
 
 import bz2
 import json
+import shutil
 import struct
 import sys
 import urllib.request
@@ -14,6 +15,7 @@ from hedgerow.client.participant import Participant
 from hedgerow.client.session import Session
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Training
+from hedgerow.experiment.shares import dataset_of
 from hedgerow.tasks import CIFAR100, DATASETS, MNIST, OnDevice, build_model
 from hedgerow.tasks.dataset import data_root
 from hedgerow.tasks.vision.datasets import SOURCES
@@ -54,9 +56,12 @@ def test_mnist_is_read_as_by_our_own_reader_and_stored_pickles_are_passed_over()
     assert torch.equal(theirs.inputs[:, 0], ours.inputs) and torch.equal(theirs.labels, ours.labels)
 
 
-def test_letters_are_counted_from_zero():
+def test_letters_are_counted_from_zero_and_stand_upright():
     write_idx("EMNIST", np.arange(30, dtype=np.uint8) % 26 + 1, ["emnist-letters-train"])
     assert named("EMNIST-letters").load("train").labels.tolist() == [row % 26 for row in range(30)]
+    assert np.array_equal(named("EMNIST-letters").load("train").inputs[:, 0], IMAGES.swapaxes(1, 2))
+    stored = dataset_of(Training(dataset="torchvision:EMNIST-letters", data_version=1))
+    assert np.array_equal(stored.load("train").inputs[:, 0], IMAGES)
 
 
 def test_usps():
@@ -66,12 +71,15 @@ def test_usps():
     assert labels.tolist() == [2] and inputs[0, 0, :, 5].tolist() == [255] + [0] * 15
 
 
-def test_photographs_are_resized_with_channels_first_and_missing_classes_are_reported(caplog):
-    (folder := data_root() / "imagenette2-160/val/n01440764").mkdir(parents=True)
-    Image.new("RGB", (50, 20), (250, 0, 100)).save(folder / "a.JPEG", "PNG")
+def test_photographs_are_resized_with_channels_first_and_missing_classes_are_refused():
+    for name in sorted(torchvision.datasets.Imagenette._WNID_TO_CLASS):
+        (folder := data_root() / "imagenette2-160/val" / name).mkdir(parents=True)
+        Image.new("RGB", (50, 20), (250, 0, 100)).save(folder / "a.JPEG", "PNG")
     inputs, _ = named("Imagenette,size=40").load("test")
-    assert torch.equal(inputs, torch.tensor([250, 0, 100]).byte().view(3, 1, 1).expand(1, 3, 40, 40))
-    assert "9 classes have no test sample" in caplog.text
+    assert torch.equal(inputs, torch.tensor([250, 0, 100]).byte().view(3, 1, 1).expand(10, 3, 40, 40))
+    shutil.rmtree(folder)
+    with pytest.raises(InputError, match="1 classes have no test sample"):
+        named("Imagenette").load("test")
 
 
 @pytest.mark.parametrize("name", SOURCES)
