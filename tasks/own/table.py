@@ -11,7 +11,7 @@ from ..objectives import Objective, Regression
 from ..tables.options import TableOptions
 from ..tables.schema import MAX_CLASSES, Schema
 from ..tables.spelling import fold, whole_number
-from .dataset import Contents, OwnDataset, every_fifth
+from .dataset import Contents, OwnDataset
 
 if TYPE_CHECKING:
     from ..tables.file import TableFile
@@ -37,6 +37,10 @@ class Table(OwnDataset, TableOptions):
     def origin(self) -> str:
         return self.path
 
+    @property
+    def is_first_reading(self) -> bool:
+        return self.reads_as_released or super().is_first_reading
+
     def read(self) -> Contents:
         return self._reading.contents
 
@@ -46,30 +50,33 @@ class Table(OwnDataset, TableOptions):
             return self._read()
 
     def _read(self) -> _Reading:
-        from ..tables import inference, preparation, stored
+        from ..tables import inference, people, preparation, stored
 
         if self.schema:
             table, schema, is_complete = stored.open_by(Path(self.schema), self)
             labels = preparation.labels(table, schema.label)
-            owners, held_out = self._split(table)
+            owners, everyone = self._owners(table), people.people_in(table, (schema.label.name, self.client))
+            held_out = people.held_out(table, everyone, owners)
         else:
             table, label = inference.open_table(self)
-            owners, held_out = self._split(table)
-            schema, is_complete = _counted_from_zero(inference.infer(table, label, self, ~held_out)), True
+            owners, everyone = self._owners(table), people.people_in(table, (label.name, self.client))
+            held_out = people.held_out(table, everyone, owners)
+            schema, is_complete = inference.infer(table, label, self, everyone, ~held_out), True
+            schema = _counted_from_zero(schema) if self.is_first_reading else schema
             labels = preparation.labels(table, schema.label)
         contents = Contents(
             preparation.features(table, schema), labels, owners, held_out, {"features": schema.features}
         )
+        contents.people = everyone.numbers if everyone.repeat else None
         return _Reading(contents, schema, is_complete)
 
-    def _split(self, table: "TableFile") -> tuple[np.ndarray | None, np.ndarray]:
-        owners = None
-        if self.client:
-            column = table.find(self.client)
-            column.refuse(~column.each(bool), "is empty")
-            column.refuse(column.each(len, int) > _LONGEST_NAME, "is too long for a client's name")
-            owners = column.each(fold, object).astype(str)[column.codes]
-        return owners, every_fifth(len(table.lines), owners)
+    def _owners(self, table: "TableFile") -> np.ndarray | None:
+        if not self.client:
+            return None
+        column = table.find(self.client)
+        column.refuse(~column.each(bool), "is empty")
+        column.refuse(column.each(len, int) > _LONGEST_NAME, "is too long for a client's name")
+        return column.each(fold, object).astype(str)[column.codes]
 
     @cached_property
     def classes(self) -> np.ndarray:
@@ -124,7 +131,7 @@ class Table(OwnDataset, TableOptions):
 
 
 def _counted_from_zero(schema: Schema) -> Schema:
-    """Whole numbers from 0 keep their own places among the outputs, even if some never occur."""
+    """In the first reading, whole numbers from 0 keep their own places among the outputs, even if some never occur."""
     texts = {whole_number(text): text for text in schema.label.classes or []}
     numbers = [number for number in texts if number is not None and 0 <= number < min(2 * len(texts), MAX_CLASSES)]
     if not texts or len(numbers) < len(texts):

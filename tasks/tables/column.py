@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas
-from pandas import Series
 
 from ...common.errors import InputError, excerpt
 from .spelling import fold, key, loose
@@ -27,6 +27,13 @@ class ColumnError(InputError):
         self.column = column
 
 
+class Percentage(float):
+    """A fraction that a workbook shows as a percentage."""
+
+    def __str__(self) -> str:
+        return f"{Decimal(repr(self)).scaleb(2).normalize():f}%"
+
+
 @dataclass(frozen=True)
 class Column:
     name: str
@@ -41,14 +48,14 @@ class Column:
     missing: frozenset[str] = MISSING
 
     @classmethod
-    def of(cls, name: str, place: str, cells: Series, missing: Collection[str]) -> "Column":
+    def of(cls, name: str, place: str, lines: np.ndarray, cells: np.ndarray, missing: Collection[str]) -> "Column":
         try:
-            codes, values = pandas.factorize(cells.to_numpy(object), use_na_sentinel=False)
+            codes, values = pandas.factorize(cells, use_na_sentinel=False)
         except TypeError:  # Parquet can hold lists.
-            codes, values = pandas.factorize(cells.map(str).to_numpy(object))
+            codes, values = pandas.factorize(np.array(list(map(str, cells)), object))
         texts = np.array([text_of(value) for value in values], object)
         typed = np.array([not isinstance(value, str) for value in values], bool)
-        return cls(name, place, cells.index.to_numpy(), codes, texts, typed, MISSING | set(map(loose, missing)))
+        return cls(name, place, lines, codes, texts, typed, MISSING | set(map(loose, missing)))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -75,6 +82,10 @@ class Column:
         if any(marker[-1:].isdigit() for marker in markers):
             return self.each(lambda text: loose(text) in markers)
         return self.each(lambda text: not text[-1:].isdigit() and loose(text) in markers)
+
+    def texts_in(self, rows: np.ndarray) -> np.ndarray:
+        """Which texts these rows hold."""
+        return np.bincount(self.codes[rows], minlength=len(self.texts)) > 0
 
     def positions(self, choices: Sequence[str]) -> np.ndarray:
         """Each text's place among the choices, or -1."""

@@ -1,6 +1,5 @@
 """Dates as people write them, counted in days from 1970."""
 
-import logging
 import re
 
 import numpy as np
@@ -8,8 +7,6 @@ import pandas
 
 from .column import MISSING_QUANTITY, Column
 from .options import DateOrder
-
-log = logging.getLogger(__name__)
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _TIME = r"(?P<time>,?[ t]\d\d?:\d\d(?::\d\d(?:\.\d{1,9})?)?(?: ?[ap]m)?(?: ?(?:z|utc|[-+]\d\d(?::?\d\d)?))?)?"
@@ -40,8 +37,9 @@ def order_shown(column: Column) -> DateOrder | None:
 
 
 def days(column: Column, given: DateOrder | None, usual: DateOrder | None, way_on: str) -> np.ndarray:
-    """Each row's day, or NaN where it is missing. `usual` is the order in the table that the schema was made from."""
-    gaps, found = column.gaps(MISSING_QUANTITY), [_YEAR_LAST.fullmatch(text) for text in column.texts]
+    """Each row's day, or NaN where it is missing. `usual` is the order to take where the column shows none."""
+    gaps = column.gaps(MISSING_QUANTITY)
+    found = [None if gap else _YEAR_LAST.fullmatch(text) for gap, text in zip(gaps, column.texts, strict=True)]
     column.refuse(~gaps & ~column.each(is_date), f"is not a date; {way_on}")
     short = np.array([bool(each and len(each["year"]) == 2) for each in found], bool)
     column.refuse(short & (not (given or usual)), f"has a short year; write it in full or, for 1969 to 2068, {_ASK}")
@@ -49,7 +47,7 @@ def days(column: Column, given: DateOrder | None, usual: DateOrder | None, way_o
     open_ = np.array([bool(each and each["second"].isdigit()) for each in found], bool)
     if not order and open_.any():
         column.refuse(open_ & (not usual), f"may have the day or the month first; {_ASK}")
-        log.warning("%s is read as %s, as in the schema", column.first(open_), order := usual)
+        order = usual
     texts = [_year_first(each, order) if each else text for each, text in zip(found, column.texts, strict=True)]
     moments = pandas.to_datetime(
         pandas.Series(texts, dtype=object).mask(gaps), format="mixed", errors="coerce", utc=True

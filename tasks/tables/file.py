@@ -19,13 +19,14 @@ from .text import read_text, require_size
 
 MAX_FILE_BYTES = 2**29
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
-# Slashes part the markers, except in one such as n/k.
-_MARKER = re.compile(r"\b[a-zA-Z]/[a-zA-Z]\b|[^/]+")
+# Slashes part the markers, except in one such as n/k, 31/12/9999 or 9999/12/31.
+_DATE = r"(?:[0-3]?\d/(?:[0-3]?\d|[a-zA-Z]{3})/\d{4}|\d{4}/[01]?\d/[0-3]?\d)\b[^/]*"
+_MARKER = re.compile(rf"\b[a-zA-Z]/[a-zA-Z]\b|{_DATE}|[^/]+")
 _NO_HEADER = "if it has no header, add header=false, which numbers the columns from 1, and otherwise header=true"
 
 
 class TableFile:
-    """`schema` says which columns to look for, and settles what a short file leaves in doubt."""
+    """`schema` says which columns to look for, and which texts mark a missing cell."""
 
     def __init__(
         self, names: Sequence[str], rows: DataFrame, place: str, options: FileOptions, schema: Schema | None = None
@@ -33,8 +34,9 @@ class TableFile:
         self.origin, self.options, self.schema, self.lines = options.path, options, schema, rows.index.to_numpy()
         self.missing = [*((schema and schema.missing) or []), *_MARKER.findall(options.missing or "")]
         self.columns: dict[str, Column] = {}
-        for number, name in enumerate(names):
-            column = Column.of(name or str(number + 1), f"{self.origin}, {place}", rows.iloc[:, number], self.missing)
+        self.row_names: Column | None = None
+        for number, (name, cells) in enumerate(zip(names, rows.astype(object).to_numpy().T, strict=True)):
+            column = Column.of(name or str(number + 1), f"{self.origin}, {place}", self.lines, cells, self.missing)
             if key(name) in self.columns:
                 raise InputError(f"{self.origin} has two columns named {excerpt(key(name), 60)!r}")
             if key(name):
@@ -42,6 +44,8 @@ class TableFile:
             # A first column with no name holds the row names that pandas and R write.
             elif number:
                 column.refuse(column.each(bool), "is in a column with no name; name it, or quote the cell before it")
+            else:
+                self.row_names = column
 
     @classmethod
     def of_frame(cls, frame: DataFrame, options: FileOptions, schema: Schema | None = None) -> "TableFile":
@@ -76,7 +80,7 @@ class TableFile:
         if suffix == ".parquet":
             return cls.of_frame(formats.parquet(path), options, schema)
         if suffix == ".xlsx":
-            grid, place = formats.excel(path, options.sheet, merit, MAX_FILE_BYTES), "row"
+            grid, place = formats.excel(path, options, merit, MAX_FILE_BYTES), "row"
         else:
             grid, place = formats.delimited(path, read_text(path, MAX_FILE_BYTES), merit, lenient), "line"
         names = list(map(text_of, grid.iloc[0])) if has_header and len(grid) else _numbered(grid)
@@ -111,13 +115,27 @@ class TableFile:
         if not rows.all():
             self.lines = self.lines[rows]
             self.columns = {name: column.take(rows) for name, column in self.columns.items()}
+            self.row_names = self.row_names and self.row_names.take(rows)
 
-    def numbers(self, column: Column, unit: str | None, way_on: str) -> np.ndarray:
-        usual = {self.schema.decimal} if self.schema and self.schema.decimal else set()
-        return Numbers(column).values(unit, self.options.decimal, lambda: self.decimal_marks or usual, way_on)
+    @cached_property
+    def unusual(self) -> set[str]:
+        """The columns whose values are taken as they are."""
+        return set(self.columns) if self.options.is_first_reading else self.find_all(self.options.unusual)
+
+    def numbers(self, read: Numbers, unit: str | None, way_on: str) -> np.ndarray:
+        return read.values(unit, self.options.decimal, self._likely_marks, way_on)
+
+    def _likely_marks(self) -> set[DecimalMark]:
+        """How the schema's author wrote numbers can raise a doubt about this file, but cannot settle one."""
+        if self.decimal_marks or not (self.schema and self.schema.decimal):
+            return self.decimal_marks
+        if self.options.is_first_reading:
+            return {self.schema.decimal}
+        return {"point", "comma"} if self.schema.decimal == "comma" else set()
 
     def days(self, column: Column, way_on: str) -> np.ndarray:
-        return dates.days(column, self.options.dates, self.schema and self.schema.dates, way_on)
+        usual = self.schema and self.schema.dates if self.options.is_first_reading else None
+        return dates.days(column, self.options.dates, usual, way_on)
 
     @cached_property
     def decimal_marks(self) -> set[DecimalMark]:

@@ -2,27 +2,32 @@
 
 import csv
 import io
-import logging
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas
 from pandas import DataFrame
 
 from ...common.errors import InputError, excerpt, unknown
-from .column import text_of
+from .column import Percentage, text_of
+from .options import FileOptions
+from .schema import MAX_FEATURES
 from .text import require_size
 
-log = logging.getLogger(__name__)
-
 MAX_CELLS = 2**27
+# Beside its features, a table has a label, and perhaps some ids.
+_MAX_COLUMNS = MAX_FEATURES + 64
 # The comma comes last, since a line with another separator may hold decimal commas.
 _SEPARATORS = "\t;|,"
 _HEADER_WITHIN = 50
+# In a number's format, a quoted or escaped per cent sign is mere text, and does not multiply by 100.
+_LITERAL = re.compile(r'"[^"]*"|[\\_*].')
 
 Merit = Callable[[list[str]], tuple[int, ...]]
 """How much a row looks like the header. The first of the best is taken."""
@@ -43,7 +48,7 @@ def delimited(path: Path, text: str, merit: Merit, lenient: bool) -> DataFrame:
     if not shapes[:, 1].any():
         raise InputError(f"{path} is empty")
     lines, widths = skipped + 1 + np.append(0, shapes[:-1, 0]), shapes[:, 1]
-    _require_cells(path, len(widths) * widths.max(), min(MAX_CELLS, 10 * len(text) + 10**6))
+    _require_shape(path, len(widths), widths.max(), min(MAX_CELLS, 10 * len(text) + 10**6))
     file.seek(start)
     try:
         options = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
@@ -68,23 +73,48 @@ def _records(lines: Iterable[str], separator: str) -> "csv._reader":  # pyright:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def excel(path: Path, sheet: str | None, merit: Merit, limit: int) -> DataFrame:
+def excel(path: Path, options: FileOptions, merit: Merit, limit: int) -> DataFrame:
     with _library(path, "Excel"):
         with zipfile.ZipFile(path) as archive:
             require_size(f"{path}, unpacked,", sum(member.file_size for member in archive.infolist()), limit)
         with pandas.ExcelFile(path, engine="openpyxl") as book:
             sheets = list(map(str, book.sheet_names))
-            if sheet and sheet not in sheets:
-                raise InputError(f"{path}: {unknown('sheet', sheet, sheets)}")
-            if len(sheets) > 1 and not sheet:
-                log.warning("%s: reading the first sheet, %r; choose another with sheet=NAME", path, sheets[0])
-            page = book.book[sheet or sheets[0]]
-            _require_cells(path, (page.max_row or 0) * (page.max_column or 0), MAX_CELLS)
-            grid = pandas.read_excel(book, sheet or sheets[0], header=None, dtype=object, na_filter=False)
+            if options.sheet and options.sheet not in sheets:
+                raise InputError(f"{path}: {unknown('sheet', options.sheet, sheets)}")
+            sheet = options.sheet or (sheets[0] if options.is_first_reading else _sheet(path, book.book, merit))
+            page = book.book[sheet]
+            _require_shape(path, page.max_row or 0, page.max_column or 0, MAX_CELLS)
+            grid = pandas.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
+            if not options.is_first_reading:
+                grid = _with_percentages(grid, page)
     if grid.empty:
         raise InputError(f"{path} is empty")
-    merits = [merit(list(map(text_of, row))) for row in islice(grid.itertuples(index=False), _HEADER_WITHIN)]
+    merits = _merits(grid.itertuples(index=False), merit)
     return grid.set_axis(grid.index + 1).iloc[merits.index(max(merits)) :]
+
+
+def _merits(rows: Iterable[Iterable[Any]], merit: Merit) -> list[tuple[int, ...]]:
+    return [merit(list(map(text_of, row))) for row in islice(rows, _HEADER_WITHIN)]
+
+
+def _sheet(path: Path, book: Any, merit: Merit) -> str:
+    """The one whose header names the most of the columns that are looked for."""
+    pages = {page.title: _merits(page.iter_rows(values_only=True), merit) for page in book.worksheets}
+    found = {title: max(merits, default=())[:2] for title, merits in pages.items()}
+    best = [title for title in found if found[title] == max(found.values())]
+    if len(best) > 1 and any(found[best[0]]):
+        raise InputError(f"{path} has tables on the sheets {excerpt(', '.join(best))}; choose one with sheet=NAME")
+    return best[0]
+
+
+def _with_percentages(grid: DataFrame, page: Any) -> DataFrame:
+    """Excel stores 96% as 0.96 and a format, and pandas keeps only the number."""
+    cells = grid.to_numpy(object, copy=True)
+    for values, row in zip(cells, page.iter_rows(), strict=False):
+        for place, cell in enumerate(row):
+            if type(cell.value) in (int, float) and "%" in _LITERAL.sub("", cell.number_format or ""):
+                values[place] = Percentage(cell.value)
+    return DataFrame(cells, dtype=object)
 
 
 def parquet(path: Path) -> DataFrame:
@@ -95,7 +125,7 @@ def parquet(path: Path) -> DataFrame:
         # A file and not its name, which pyarrow could take for a URL.
         with path.open("rb") as file:
             layout = read_metadata(file)
-            _require_cells(path, layout.num_rows * layout.num_columns, MAX_CELLS)
+            _require_shape(path, layout.num_rows, layout.num_columns, MAX_CELLS)
             return pandas.read_parquet(file)
 
 
@@ -111,6 +141,8 @@ def _library(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"cannot read {path} as {kind}: {getattr(error, 'strerror', '') or excerpt(error)}") from error
 
 
-def _require_cells(path: Path, cells: int, limit: int) -> None:
-    if cells > limit:
-        raise InputError(f"{path} has {cells:,} cells, counting the empty ones, and the limit is {limit:,}")
+def _require_shape(path: Path, rows: int, columns: int, limit: int) -> None:
+    if rows * columns > limit:
+        raise InputError(f"{path} has {rows * columns:,} cells, counting the empty ones, and the limit is {limit:,}")
+    if columns > _MAX_COLUMNS:
+        raise InputError(f"{path} has {columns:,} columns, and the limit is {MAX_FEATURES:,} features; remove some")

@@ -1,6 +1,5 @@
 """What a column holds: numbers, dates, categories, or nothing to learn from."""
 
-import logging
 import re
 
 import numpy as np
@@ -10,12 +9,15 @@ from .dates import is_date
 from .numerals import Numbers, has_symbol
 from .spelling import key
 
-log = logging.getLogger(__name__)
-
 # With no more different values than this, a column such as 1, 2, 3+ is a list of options.
 FEW = 10
+MANY = 2 * FEW
 _ID = re.compile(r"(.* )?(id|uuid|guid|mrn|identifier|s?no\.)|id .*|unnamed: 0|row ?(names?|number|no)")
 _ID_IF_UNIQUE = re.compile(r"#|index|idx|row|key|obs|case|subject|patient|record|(.* )?(no|nr|number|code)")
+_NAME = re.compile(r"(first|last|given|family|middle|maiden|sur|fore) ?name")
+_FRACTION = re.compile(r"-?\d*\.\d*[1-9]")
+_HASH = re.compile(r"(?=.*[a-f])[\da-f-]{16,}", re.IGNORECASE)
+_CALENDAR = re.compile(r"day|doy|week|minute|time")
 _YEAR_AND_MONTH = len("2024-01")
 
 
@@ -29,12 +31,35 @@ def kind_of(read: Numbers) -> str:
     words = [unit for unit in set(read.units) if unit and not has_symbol(unit)]
     one_unit = len(words) == 1 and read.readable.sum() > FEW
     numeric = read.readable & (one_unit | ~np.isin(read.units, words))
-    if _mostly(read, numeric):
-        return "number"
-    if read.share(numeric) > 0.1 or (read.readable.sum() > FEW and read.share(read.readable) > 0.5):
-        first = column.first(~numeric & ~read.gaps)
-        log.warning("%s is not a plain number, so each of the column's values is a category", first)
-    return "category"
+    return "number" if _mostly(read, numeric) else "category"
+
+
+def checked_kind_of(read: Numbers) -> str:
+    """The ids of a few wards are categories. Measurements that are partly words, or in two units, are not."""
+    column, kind = read.column, kind_of(read)
+    if kind == "number" and _ID.fullmatch(words_of(column.name)) and _are_whole(read):
+        return "category"
+    if kind == "category":
+        plain = read.readable & (read.units == "")
+        in_few_units = read.share(read.readable) > 0.9 and len(set(read.units[read.readable])) <= 3
+        if read.readable.sum() > MANY and (in_few_units or (plain.sum() > MANY and read.share(plain) > 0.1)):
+            usual = read.readable & (read.units == (read.unit or ""))
+            column.refuse(
+                ~usual & ~read.gaps,
+                f"is not written like the numbers in its column; correct it, or add missing=TEXT, "
+                f"categories={column.option} or ignore={column.option}",
+            )
+    return kind
+
+
+def words_of(name: str) -> str:
+    """PatientID and patient.id are both "patient id"."""
+    return key(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\w)[.](?=\w)", " ", name))
+
+
+def _are_whole(read: Numbers) -> bool:
+    plain = read.plain[read.readable]
+    return bool((plain == plain.round()).all())
 
 
 def _mostly(read: Numbers, texts: np.ndarray) -> bool:
@@ -46,23 +71,49 @@ def why_not_a_feature(read: Numbers) -> str | None:
     if column.gaps().all():
         return "is empty, and is left out"
     cells, different = column.counts[~read.gaps].sum(), (~read.gaps).sum()
-    numeric, plain = read.share(read.readable) > 0.5, read.plain[read.readable]
-    if numeric and (plain != plain.round()).any():
+    numeric = read.share(read.readable) > 0.5
+    if numeric and not _are_whole(read):
         return None
     name = key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", column.name))
-    named = _ID.fullmatch(name) and (different == cells or different > 2 * FEW)
+    named = _ID.fullmatch(name) and (different == cells or different > MANY)
     likely = _ID_IF_UNIQUE.fullmatch(name) and different == cells >= FEW
     words = not numeric and cells >= FEW and different >= 0.9 * cells and not _mostly(read, column.each(is_date))
-    if named or likely or words:
-        keep = f"{'numbers' if numeric else 'categories'}={column.option}"
-        return f"looks like an id, and is left out, as with ignore={column.option}; {keep} keeps it"
-    return None
+    return left_out(read, "looks like an id") if named or likely or words else None
 
 
-def may_number_rows(column: Column, values: np.ndarray) -> bool:
-    """Whole numbers that never repeat, and that run one way, lie close together or are named like an id."""
-    if _ID.fullmatch(name := key(column.name)) and (values == values.round()).all():
-        return True
-    if len(values) < 2 * FEW or (values != values.round()).any() or len(np.unique(values)) < len(values):
+def left_out(read: Numbers, reason: str) -> str:
+    keep = f"{'numbers' if read.share(read.readable) > 0.5 else 'categories'}={read.column.option}"
+    return f"{reason}, and is left out, as with ignore={read.column.option}; {keep} keeps it"
+
+
+def is_id(column: Column) -> bool:
+    """Whether many different values only tell rows or people apart, by the column's name or by their look."""
+    if len(column.texts) <= MANY:
         return False
-    return name.endswith("id") or len(set(np.sign(np.diff(values)))) == 1 or bool(np.ptp(values) < FEW * len(values))
+    if _ID.fullmatch(name := words_of(column.name)) or _NAME.fullmatch(name):
+        return not any(map(_FRACTION.fullmatch, column.texts))
+    if (
+        sum(text[:1].isalpha() or bool(_HASH.fullmatch(text)) for text in column.texts[:100])
+        <= min(len(column.texts), 100) / 2
+    ):
+        return False
+    read = Numbers(column)
+    if read.share(read.readable | column.each(is_date)) > 0.1 and not _HASH.fullmatch(column.texts[0]):
+        return False
+    # Codes such as P-001 differ only in their digits. Other texts are ids if each has only a few rows.
+    forms = {re.sub(r"\d+", "0", text) for text in column.texts[~read.gaps]}
+    return len(forms) == 1 or 4 * len(column.texts) > len(column) or all(map(_HASH.fullmatch, column.texts[~read.gaps]))
+
+
+def counts_rows(read: Numbers, values: np.ndarray) -> bool:
+    """Whole numbers that tell a row's place in the file, or its place before the rows were shuffled."""
+    values = values[~np.isnan(values)]
+    if len(values) < FEW or read.unit or (values % 1).any():
+        return False
+    steps, different = np.diff(values), len(np.unique(values))
+    runs_one_way = max((steps > 0).mean(), (steps < 0).mean()) >= 0.95 and different >= 0.95 * len(values)
+    # So many measurements in so narrow a range would have repeated, but for a chance of 1 in 20,000.
+    never_repeats = different == len(values) >= MANY and len(values) ** 2 >= 20 * np.ptp(values)
+    # Joined files each count from the start, but so do ages and the days of a year.
+    restarts = (steps == 1).mean() >= 0.95 and values.min() in (0, 1) and different > 60
+    return bool(runs_one_way or never_repeats or (restarts and not _CALENDAR.search(key(read.column.name))))

@@ -131,6 +131,9 @@ class Numbers:
             expected = self.unit
         may_be_bare = is_currency(expected) or (expected != "%" and self.unit is None)
         wrong = present & (self.units != expected) & ~((self.units == "") & may_be_bare)
+        if not expected:
+            # A workbook holds the fraction itself, however it shows it.
+            wrong &= ~(self.column.typed & (self.units == "%"))
         self.column.refuse(wrong, f"is not {f'in {expected}' if expected else 'a plain number'}; {way_on}")
 
 

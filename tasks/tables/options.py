@@ -2,7 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from ...common.errors import InputError
 from ...common.spec import Component, Registry
@@ -22,6 +24,16 @@ class FileOptions(Component):
     missing: str | None = None
     header: bool | None = None
     sheet: str | None = None
+    person: str | None = None
+    """The column that says whose row it is, or none."""
+    unusual: str | None = None
+    """Columns whose values are right, though they look like placeholders or seem to be in another unit."""
+    reading: Annotated[int, Field(ge=1, le=2)] = 2
+    """With 1, a table gives the features, classes and split that it gave in releases 0.1.0 and 0.2.0."""
+
+    @property
+    def is_first_reading(self) -> bool:
+        return self.reading == 1
 
 
 class TableOptions(FileOptions):

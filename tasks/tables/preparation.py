@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
-from sklearn.preprocessing import OneHotEncoder
 
 from ...common.errors import InputError, excerpt
 from ..own.dataset import MAX_BYTES
 from .column import DASHES, MISSING_QUANTITY, Column, ColumnError
 from .file import TableFile
 from .numerals import Numbers
+from .plausibility import Measured, refuse_other_codes, refuse_other_units, refuse_placeholders
 from .schema import Category, Date, Label, Number, Schema, width
 from .spelling import key
 
@@ -52,9 +52,13 @@ def labels(table: TableFile, label: Label) -> np.ndarray:
     drop_unlabelled(table, column, gaps)
     column = table.find(label.name)
     if not label.classes:
-        return _bounded(column, table.numbers(column, label.unit, WAY_ON), label.shift or 0, label.scale or 1)
+        quantity = Number(name=label.name, unit=label.unit, shift=label.shift or 0, scale=label.scale or 1)
+        values = _quantities(table, column, quantity)
+        if _has_scaling(table, quantity):
+            refuse_other_units(table, [Measured(column, values, quantity.shift, quantity.scale)])
+        return values
     positions = column.positions(label.classes)
-    column.refuse(positions < 0, f"is not one of the schema's classes, {listed(label.classes)}")
+    column.refuse(positions < 0, f"is not one of the schema's classes, {listed(label.classes)}; {WAY_ON}")
     return positions[column.codes]
 
 
@@ -64,12 +68,19 @@ def features(table: TableFile, schema: Schema) -> np.ndarray:
     if 8 * shape[0] * shape[1] > MAX_BYTES:
         raise InputError(f"{table.origin}: its categories unfold to more than {MAX_BYTES // 2**30} GiB")
     columns = [column_for(table, feature.name) for feature in schema.columns]
-    matrix, start, filled = np.empty(shape), 0, []
+    matrix, start, filled, measured = np.empty(shape), 0, [], []
     for feature, column in zip(schema.columns, columns, strict=True) if len(matrix) else ():
-        values, gaps = _unfold(column, feature) if feature.type == "category" else _quantities(table, column, feature)
+        if feature.type == "category":
+            values, gaps = _unfold(table, column, feature)
+        else:
+            gaps = np.isnan(values := _quantities(table, column, feature))
+            if feature.type == "number" and _has_scaling(table, feature):
+                measured.append(Measured(column, values[~gaps], feature.shift, feature.scale))
+            values = np.where(gaps, feature.shift if feature.fill is None else feature.fill, values)[:, None]
         matrix[:, start : (start := start + width(feature))] = values
         if gaps.any():
             filled.append(f"{gaps.sum():,} in {excerpt(column.name, 40)}")
+    refuse_other_units(table, measured)
     if filled:
         log.warning("%s: missing cells were filled: %s", table.origin, listed(filled, str))
     return matrix
@@ -83,40 +94,46 @@ def inputs(table: TableFile, schema: Schema) -> np.ndarray:
     return matrix.astype(np.float32)
 
 
-def _quantities(table: TableFile, column: Column, feature: Number | Date) -> tuple[np.ndarray, np.ndarray]:
-    values = table.days(column, WAY_ON) if feature.type == "date" else table.numbers(column, feature.unit, WAY_ON)
-    gaps = np.isnan(_bounded(column, values, feature.shift, feature.scale))
-    left_unscaled = (feature.shift, feature.scale) == (0, 1) and feature.fill is not None
-    if table.schema and (~gaps).sum() >= 10 and not left_unscaled:
-        distance = abs(np.median(values[~gaps]) - feature.shift) / feature.scale
-        if distance > 5:
-            log.warning(
-                "%s: column %r lies %.3g scales from the schema's shift; check its unit, and the schema",
-                *(table.origin, excerpt(column.name, 60), distance),
-            )
-    return np.where(gaps, feature.shift if feature.fill is None else feature.fill, values)[:, None], gaps
-
-
-def _bounded(column: Column, values: np.ndarray, shift: float, scale: float) -> np.ndarray:
-    wrong = np.zeros(len(column.texts), bool)
-    wrong[column.codes[np.abs(values - shift) > _LARGEST * scale]] = True
-    column.refuse(wrong, f"is too large; {WAY_ON}")
+def _quantities(table: TableFile, column: Column, feature: Number | Date) -> np.ndarray:
+    """NaN where a cell is missing."""
+    if feature.type == "date":
+        values = table.days(column, WAY_ON)
+    else:
+        read = Numbers(column)
+        values = table.numbers(read, None if _holds_fractions(read, feature) else feature.unit, WAY_ON)
+    too_large = np.abs(values - feature.shift) > _LARGEST * feature.scale
+    column.refuse(column.texts_in(too_large), f"is too large; {WAY_ON}")
+    if table.schema:
+        scaling = (feature.shift, feature.scale) if _has_scaling(table, feature) else None
+        refuse_placeholders(table, column, values, feature.type == "date", scaling)
     return values
 
 
-def _unfold(column: Column, feature: Category) -> tuple[np.ndarray, np.ndarray]:
+def _holds_fractions(read: Numbers, feature: Number) -> bool:
+    """A DataFrame or a Parquet file has no way to write 96% but as 0.96."""
+    present = ~read.gaps
+    if feature.unit != "%" or not present.any() or not read.column.typed[present].all():
+        return False
+    return bool(abs(np.median(read.plain[present]) - feature.shift) <= 5 * feature.scale)
+
+
+def _has_scaling(table: TableFile, feature: Number | Date) -> bool:
+    """Whether another table's values are known. A scale of 1 is also what a constant or an unscaled column gets."""
+    return bool(table.schema) and not (feature.scale == 1 and feature.shift in (0, feature.fill))
+
+
+def _unfold(table: TableFile, column: Column, feature: Category) -> tuple[np.ndarray, np.ndarray]:
     positions = column.positions(feature.categories)
     gaps = column.gaps() & (positions < 0)
     if (strange := (positions < 0) & ~gaps).any():
+        refuse_other_codes(table, column, feature.categories, strange)
         log.warning(
             "%s is not among its categories, %s; rows that count as none of them: %d of %d",
             *(column.first(strange), listed(feature.categories), column.counts[strange].sum(), len(column)),
         )
     if feature.fill is not None:
         positions[gaps] = feature.categories.index(feature.fill)
-    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-    encoder.set_params(categories=[range(width(feature))], dtype=bool)
-    return encoder.fit_transform(positions[column.codes, None]), gaps[column.codes]
+    return positions[column.codes, None] == np.arange(width(feature)), gaps[column.codes]
 
 
 def listed(texts: list[str], show: Callable[[str], str] = repr) -> str:

@@ -117,7 +117,7 @@ class Schema(_Part):
     columns: Annotated[list[Feature], Field(min_length=1, max_length=MAX_FEATURES)]
     missing: list[Text] | None = None
     """Texts that mark a missing cell, beyond the usual ones."""
-    # How the first table was written, for a later file that is too short to tell.
+    # How the first table was written. Another site may write otherwise, so only `header` is taken on trust.
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
     header: bool | None = None
