@@ -10,19 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import tomli_w
 from torch import Tensor
 
 from ..common.errors import InputError
 from ..common.files import write_atomically, writing
 from ..common.locking import exclusive, is_unused
 from ..common.memory import explaining_out_of_memory
-from ..common.tensors import on_host
 from .checkpoint import Checkpoint
 from .client_scores import discard_scores_after
 from .config import Config
 from .kept_checkpoints import discard_after
+from .model_file import model_content
 from .provenance import check_code, copy_aside, current_stage, read_stages, record_event, record_stage
 from .records import (
     CHECKPOINT,
@@ -37,7 +35,7 @@ from .records import (
     read_notes,
     read_summary,
 )
-from .sources import FORMAT_VERSION
+from .sources import FORMAT_VERSION, write_settings
 from .stored_tables import as_first_read
 from .user_code_hashes import hashes_of
 
@@ -96,8 +94,7 @@ class RunDirectory:
     def begin(self) -> None:
         if self.planned_rounds < self.config.rounds and self.checkpoint:
             self._record_extension()
-        settings = tomli_w.dumps({"format_version": FORMAT_VERSION} | self.config.values())
-        write_atomically(self.path / CONFIG, settings.encode())
+        write_settings(self.path / CONFIG, self.config)
         if self._start:
             record_event(self.path, {"event": "started from a model", "round": 0} | self._start[1])
             write_atomically(self.path / START, self._start[0])
@@ -144,7 +141,7 @@ class RunDirectory:
 
 
 def write_model(run: Path, model: dict[str, Tensor]) -> None:
-    write_atomically(run / MODEL, safetensors.torch.save(on_host(model), {"format_version": str(FORMAT_VERSION)}))
+    write_atomically(run / MODEL, model_content(model))
 
 
 def cut_back(run: Path, checkpoint: Checkpoint | None) -> None:
@@ -156,6 +153,11 @@ def cut_back(run: Path, checkpoint: Checkpoint | None) -> None:
         file.truncate(checkpoint.metrics_bytes if checkpoint else 0)
 
 
+def _holds_a_run(path: Path) -> bool:
+    """A user's own settings file may have that name too, and resuming would write over it and its neighbours."""
+    return (path / CONFIG).is_file() and b"format_version" in (path / CONFIG).read_bytes()
+
+
 @contextmanager
 def open_run(
     path: Path | None, config: Config, notes: dict[str, Any], *, resume: bool = False, schema: str | None = None
@@ -165,7 +167,7 @@ def open_run(
         if resume:
             raise InputError("--resume needs the run's directory: add --out DIR")
         path = Path("runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(3))
-    if not is_unused(path) and not (path / CONFIG).exists():
+    if not (is_unused(path) or _holds_a_run(path)):
         raise InputError(f"{path} holds other files; choose a new or empty directory")
     advice = "Try a smaller batch_size or clients_per_round, or free some memory and add --resume"
     with exclusive(path), explaining_out_of_memory(advice):

@@ -9,13 +9,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
 from torch import Tensor, nn
 
 from ..common.errors import InputError
 from ..experiment.config import Config
+from ..experiment.model_file import read_model
 from ..experiment.provenance import read_stages
-from ..experiment.records import CONFIG, MODEL, read_config, read_metrics, read_notes, read_summary
+from ..experiment.records import CONFIG, read_config, read_metrics, read_notes, read_summary
 from ..experiment.sources import continuing, normalise_keys, read_source
 from .manifest import MANIFEST
 
@@ -34,7 +34,7 @@ class Run:
     directory: Path
     """The folder that holds the run."""
     _model: Any = field(default=None, repr=False, compare=False)
-    """The model that was given as an object, which the directory cannot name."""
+    """The model that the caller trained with, as an object or a name. The directory's word imports nothing."""
 
     @property
     def config(self) -> Config:
@@ -69,13 +69,14 @@ class Run:
         return [stage.model_dump() for stage in read_stages(self.directory)]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The trained model's tensors, for PyTorch's `load_state_dict`."""
-        return safetensors.torch.load_file(self.directory / MODEL)
+        """The trained model's tensors, for PyTorch's `load_state_dict`. A damaged file is refused."""
+        return read_model(self.directory)
 
     def predict(self, table: "DataFrame | str | os.PathLike[str]", *, model: Any = None) -> "DataFrame":
         """For each row of a table, a `prediction` and a `probability_CLASS` for each class.
 
-        `model` is needed only for a loaded run whose model was given as an object.
+        A loaded run that has a model of its own needs `model`: the module, a function that returns it, or that
+        function's name as `module:function`. No code is imported just because the run's files name it.
         """
         from .prediction import Predictor
 
@@ -176,7 +177,8 @@ def run(
         objects["model"] = partial(copy.deepcopy, module)
     vars(given).update(objects)
     try:
-        return Run(run_experiment(config, Path(out) if out else None, resume=resume).directory, objects.get("model"))
+        directory = run_experiment(config, Path(out) if out else None, resume=resume).directory
+        return Run(directory, objects.get("model", config.model))
     except Stopped as stop:
         raise KeyboardInterrupt(f"stopped by {stop}; resume=True continues the run") from None
     finally:

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 import pandas
-import safetensors.torch
 import torch
 from pandas import DataFrame
 from torch import nn
 
 from ..common.errors import InputError, excerpt
 from ..common.user_code import resolve
+from ..experiment.model_file import read_model
 from ..experiment.provenance import read_stages
 from ..experiment.records import DATA, MODEL, SCHEMA, read_config, read_notes
 from ..tasks import DATASETS, Sites
-from ..tasks.calling import PlainOutputs
+from ..tasks.calling import PlainOutputs, outputs_hook
 from ..tasks.models import REFERENCE_MODEL
 from ..tasks.own import Table
 from ..tasks.perceptron import perceptron
@@ -30,12 +30,16 @@ from ..tasks.tables.spelling import fold, key, loose, whole_number
 
 PREDICTION = "prediction"
 _BATCH = 4096
+_NAMING = "with --model MODULE:FUNCTION or as Run.predict(model=...)"
 
 
 class Predictor:
-    """`model` stands in for the run's own setting: a module, or a function that returns one."""
+    """`model` stands in for the run's own setting: a module, a function that returns one, or its name.
 
-    def __init__(self, run: Path, model: nn.Module | Callable[[], nn.Module] | None = None) -> None:
+    A run may come from anyone, so nothing that its files name is imported.
+    """
+
+    def __init__(self, run: Path, model: nn.Module | Callable[[], nn.Module] | str | None = None) -> None:
         self.run, self.config, self.notes, self._model = run, read_config(run), read_notes(run), model
         name = self.config.dataset.partition(":")[0]
         if name not in (Table.name, Sites.name):
@@ -69,28 +73,31 @@ class Predictor:
         return Schema.of(values, self.run / DATA)
 
     def model(self, schema: Schema) -> nn.Module:
-        try:
-            state = safetensors.torch.load_file(self.run / MODEL)
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{self.run / MODEL} is damaged: {error}") from error
+        state = read_model(self.run)
         with torch.random.fork_rng(devices=[]):
             model = self._new_model(schema)
         try:
             model.float().load_state_dict(state)
         except RuntimeError as error:
             raise InputError(f"{self.run / MODEL} does not fit the model: {excerpt(error, 300)}") from error
-        model.register_forward_hook(PlainOutputs((len(schema.label.classes or [None]),)))
-        return model.cpu().eval()
+        model, classes, blank = model.cpu().eval(), schema.label.classes, torch.zeros(2, len(schema.features))
+        model.register_forward_hook(outputs_hook(model, blank, (len(classes),)) if classes else PlainOutputs((1,)))
+        return model
 
     def _new_model(self, schema: Schema) -> nn.Module:
-        if self._model is not None:
-            return copy.deepcopy(self._model) if isinstance(self._model, nn.Module) else self._model()
+        if isinstance(self._model, nn.Module):
+            return copy.deepcopy(self._model)
+        if self._model is not None and self._model != REFERENCE_MODEL:
+            return _built(self._model)
         if self.config.model == REFERENCE_MODEL:
             hidden = [self.dataset.hidden] if self.dataset.hidden else []
             return perceptron(len(schema.features), *hidden, len(schema.label.classes or [None]))
         if self.config.model.endswith(":given.model"):
-            raise InputError(f"the model of {self.run} was a Python object; pass it again, as Run.predict(model=...)")
-        return resolve("model", self.config.model)()
+            raise InputError(f"the model of {self.run} was a Python object; pass it again, {_NAMING}")
+        raise InputError(
+            f"{self.run} names the model {excerpt(self.config.model)!r}, and importing that would run its code. "
+            f"If you trust it, name it yourself, {_NAMING}"
+        )
 
     def of_file(self, source: str | Path, keep: Sequence[str] = ()) -> DataFrame:
         """Every cell as text or a number. The `keep` columns are copied to the front."""
@@ -129,6 +136,17 @@ class Predictor:
         shares = DataFrame(outputs.softmax(dim=1).numpy(), columns=[f"probability_{text}" for text in label.classes])
         shares.insert(0, PREDICTION, classes[outputs.argmax(dim=1).numpy()])
         return shares
+
+
+def _built(factory: Callable[[], nn.Module] | str) -> nn.Module:
+    function = resolve("model", factory) if isinstance(factory, str) else factory
+    try:
+        model = function()
+    except Exception as error:  # The user's own code can raise anything.
+        raise InputError(f"cannot build the model {factory}: {type(error).__name__}: {excerpt(error)}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model {factory} must return a torch.nn.Module, not a {type(model).__name__}")
+    return model
 
 
 def _as_pandas_reads(classes: list[str]) -> np.ndarray:

@@ -1,9 +1,12 @@
+import sys
 from pathlib import Path
 
 import hedgerow as api
 import numpy as np
 import pandas
 import pytest
+import tomli
+import tomli_w
 from hedgerow.tasks import DATASETS
 from torch import nn
 
@@ -99,3 +102,49 @@ def test_onnx_runtime_gives_the_same_predictions(table, hedgerow, parameters):
     assert prediction.tolist() == pytest.approx(expected["prediction"].tolist())
     assert np.allclose(chances[0] if chances else np.empty((150, 0)), expected.iloc[:, 1:].to_numpy(float), atol=1e-5)
     assert b"site-packages" not in Path("model.onnx").read_bytes()
+
+
+TELLTALE = "from pathlib import Path\nfrom torch import nn\nPath('imported').touch()\nmake = lambda: nn.Linear(4, 2)\n"
+
+
+def test_no_code_is_imported_on_a_runs_word(table, hedgerow, monkeypatch):
+    expected = api.run(dataset="t.csv:ignore=cost", model=nn.Linear(4, 2), out="run", **QUICK).predict("t.csv")
+    for module in ("telltale_model", "telltale_other"):
+        Path(f"{module}.py").write_text(TELLTALE)
+    monkeypatch.syspath_prepend(".")
+    settings = tomli.loads(Path("run/config.toml").read_text()) | {"model": "telltale_model:make"}
+    settings |= {"plugins": ["telltale_other.py"], "loss": "telltale_other:make", "metrics": ["telltale_other:make"]}
+    Path("run/config.toml").write_text(tomli_w.dumps(settings))
+
+    for command in ("predict run t.csv", "export run"):
+        assert "--model" in hedgerow(command, status=2)
+    with pytest.raises(api.InputError, match="'telltale_model:make'"):
+        api.load("run").predict(table)
+    assert api.load("run").predict("t.csv", model=nn.Linear(4, 2)).equals(expected)
+    assert api.load("run").state_dict() and "Finished" in hedgerow("status run")
+    assert not Path("imported").exists()
+
+    hedgerow("predict run t.csv --model telltale_model:make --out out.csv")
+    pandas.testing.assert_frame_equal(pandas.read_csv("out.csv"), expected)
+    assert "telltale_other" not in sys.modules
+    assert "must return a torch.nn.Module" in hedgerow("predict run t.csv --model builtins:dict", status=2)
+
+
+def test_a_model_that_was_named_for_training_need_not_be_named_again(table):
+    Path("named_once.py").write_text(TELLTALE)
+    run = api.run(dataset="t.csv:ignore=cost", model="named_once:make", out="run", **QUICK)
+    assert run.predict(table).equals(api.load("run").predict(table, model="named_once:make"))
+
+
+@pytest.mark.parametrize("command", ["predict run t.csv --out kept.csv", "export run --out kept.onnx"])
+def test_a_different_file_is_replaced_only_with_force(table, hedgerow, command):
+    api.run(dataset="t.csv:ignore=cost", out="run", **QUICK)
+    (kept := Path(command.split()[-1])).write_text("months of work")
+    assert "--force" in hedgerow(command, status=2) and kept.read_text() == "months of work"
+    hedgerow(f"{command} --force")
+    assert kept.stat().st_size > 100
+    hedgerow(command)
+
+
+def test_not_even_force_replaces_the_table_being_read(table, hedgerow):
+    assert "would replace the table" in hedgerow("schema t.csv:ignore=cost --out t.csv --force", status=2)
