@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
@@ -12,25 +13,27 @@ from ..common.memory import explaining_out_of_memory
 from ..common.terminal import guarded_terminal
 from . import audit, catalogue, datasets, deployment, experiments, operating, studies, tables
 from .console import show_log
-from .usage import OneLineUsage
+from .usage import OneLineUsage, PlainHelp
 
 app = typer.Typer(
     cls=OneLineUsage, add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-app.command()(experiments.run)
-app.command()(experiments.server)
-app.command()(deployment.client)
-app.command()(deployment.enroll)
-app.command()(operating.status)
-app.command()(operating.rollback)
-app.command()(tables.schema)
-app.command()(tables.predict)
-app.command()(tables.export)
-app.command()(audit.audit)
-app.command()(studies.sweep)
-app.command()(studies.report)
-app.command()(datasets.data)
-app.command("list")(catalogue.list_everything)
+_command = partial(app.command, cls=PlainHelp)
+_command()(experiments.run)
+_command()(experiments.server)
+_command()(deployment.client)
+_command()(deployment.enroll)
+_command()(deployment.budget)
+_command()(operating.status)
+_command()(operating.rollback)
+_command()(tables.schema)
+_command()(tables.predict)
+_command()(tables.export)
+_command()(audit.audit)
+_command()(studies.sweep)
+_command()(studies.report)
+_command()(datasets.data)
+_command("list")(catalogue.list_everything)
 
 
 def _print_version(asked: bool) -> None:

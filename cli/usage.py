@@ -1,11 +1,11 @@
-"""Mistakes in the command line, reported like any other wrong input."""
+"""Plain help, and mistakes in the command line reported like any other wrong input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from ..common.errors import InputError
 
@@ -23,6 +23,12 @@ def _in_one_line() -> Iterator[None]:
             raise
         command = error.ctx.command_path if error.ctx else "hedgerow"
         raise InputError(f"{error.format_message()} (see `{command} --help`)") from None
+
+
+class PlainHelp(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        # Typer escapes "[default: ...]" and "[required]" for Rich, even when Rich does not print the help.
+        return super().get_help(ctx).replace("\\[", "[")
 
 
 class OneLineUsage(TyperGroup):

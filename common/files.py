@@ -22,6 +22,13 @@ def partial_path(path: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes, *, private: bool = False, durable: bool = True) -> None:
+    with staged(path, content, private=private, durable=durable):
+        pass
+
+
+@contextmanager
+def staged(path: Path, content: bytes, *, private: bool = False, durable: bool = True) -> Iterator[None]:
+    """Put `content` on the disk now, and give it the name `path` once the block has ended well."""
     partial = partial_path(path)
     mode = 0o600 if private else 0o666
     with writing(path):
@@ -32,6 +39,7 @@ def write_atomically(path: Path, content: bytes, *, private: bool = False, durab
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
+            yield
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,9 +1,16 @@
-"""One process at a time in a directory."""
+"""One process at a time in a directory.
 
+The lock is `flock`, which the system frees however a process ends. On a file system without it, filelock leaves a mark
+instead: a file that names the process and its host.
+"""
+
+import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from .errors import InputError
@@ -13,14 +20,25 @@ LOCK = ".lock"
 
 @contextmanager
 def exclusive(directory: Path) -> Iterator[None]:
-    """Create and hold `directory`. The system frees the lock when the process ends, however it ends."""
+    """Create and hold `directory`."""
     # Long enough to outlast a look by `is_held`.
     lock = FileLock(directory / LOCK, timeout=0.2)
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "flock not supported")
+            lock.acquire()
     except Timeout:
+        if _is_flocked(directory) is None:
+            raise InputError(
+                f"{directory} is marked as in use. Its file system has no flock, so the mark can outlive its process; "
+                f"if no process on any host uses the directory, delete {directory / LOCK}"
+            ) from None
         raise InputError(f"{directory} is in use by another process") from None
+    except NotImplementedError:
+        raise InputError(
+            f"the file system of {directory} has no flock; upgrade filelock, or use another disk"
+        ) from None
     except OSError as error:
         raise InputError(f"cannot use {directory} as a directory: {error.strerror}") from error
     try:
@@ -31,6 +49,14 @@ def exclusive(directory: Path) -> Iterator[None]:
 
 def is_held(directory: Path) -> bool:
     """Whether a process holds `directory` now. Asking writes nothing, so it needs no more than the right to read."""
+    try:
+        return _is_marked(directory) if (flocked := _is_flocked(directory)) is None else flocked
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _is_flocked(directory: Path) -> bool | None:
+    """None if the system cannot say."""
     import fcntl
 
     try:
@@ -38,9 +64,15 @@ def is_held(directory: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except (FileNotFoundError, NotADirectoryError):
-        pass
+    except OSError:
+        return None
     return False
+
+
+def _is_marked(directory: Path) -> bool:
+    """A process on another host cannot be seen from here, so its mark stands."""
+    process, host, *_ = [*(directory / LOCK).read_text(errors="replace").split(), "", ""]
+    return process.isdecimal() and (host != socket.gethostname() or psutil.pid_exists(int(process)))
 
 
 def is_unused(directory: Path) -> bool:

@@ -143,8 +143,8 @@ def copy_aside(run: Path) -> Path:
     partial = partial_path(folder)
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        copy_run(run, partial)
         with writing(folder):
+            copy_run(run, partial)
             partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -152,18 +152,26 @@ def copy_aside(run: Path) -> Path:
 
 
 def copy_run(run: Path, target: Path) -> None:
-    def copy(source: str, destination: str) -> None:
-        # Kept checkpoints are the bulk of a run and never change, so they are shared where the disk can do that.
-        if KEPT.fullmatch(Path(source).name):
-            with suppress(OSError):
-                return os.link(source, destination)
-        shutil.copy2(source, destination)
-        # On the disk before the original is replaced.
-        with Path(destination).open("rb") as file:
-            os.fsync(file.fileno())
+    """Stops at the first OSError, where `shutil.copytree` would go on and raise a list of them."""
+    target.mkdir(parents=True, exist_ok=True)
+    for source in run.glob("[!.]*"):
+        if source.name == SUPERSEDED:
+            continue
+        if source.is_dir():
+            copy_run(source, target / source.name)
+        else:
+            _copy_file(source, target / source.name)
 
-    with writing(target):
-        shutil.copytree(run, target, False, shutil.ignore_patterns(".*", SUPERSEDED), copy, dirs_exist_ok=True)
+
+def _copy_file(source: Path, destination: Path) -> None:
+    # Kept checkpoints are the bulk of a run and never change, so they are shared where the disk can do that.
+    if KEPT.fullmatch(source.name):
+        with suppress(OSError):
+            return os.link(source, destination)
+    shutil.copy2(source, destination)
+    # On the disk before the original is replaced.
+    with destination.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def _next_folder(run: Path) -> Path:

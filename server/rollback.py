@@ -1,18 +1,21 @@
 """Taking a run back to an earlier round, without losing what it had become."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from ..algorithms import make_algorithm
 from ..common.errors import InputError, listing
-from ..common.files import write_atomically, writing
+from ..common.files import staged, writing
 from ..common.locking import exclusive, is_unused
 from ..experiment.checkpoint import Checkpoint
 from ..experiment.defaults import SITES
 from ..experiment.heartbeat import read_heartbeat
 from ..experiment.kept_checkpoints import kept_path, kept_rounds
+from ..experiment.model_file import model_content
 from ..experiment.provenance import check_code, copy_aside, copy_run, record_event
 from ..experiment.records import (
     CHECKPOINT,
@@ -24,7 +27,7 @@ from ..experiment.records import (
     read_config,
     recent_metrics,
 )
-from ..experiment.run_directory import cut_back, write_model
+from ..experiment.run_directory import cut_back
 from ..experiment.stored_tables import as_first_read
 from ..experiment.user_code_hashes import hashes_of
 from .checkpointing import stored_values
@@ -34,8 +37,8 @@ from .starting_model import load_start
 
 def roll_back(run: Path, to_round: int, out: Path | None = None) -> Path:
     """Leave the run, or a copy at `out`, as it was after that round. Returns where the later rounds still are."""
-    if out and (not is_unused(out) or out.resolve().is_relative_to(run.resolve())):
-        raise InputError(f"{out} holds other files or is inside the run; choose a new or empty directory")
+    if out:
+        _require_free(out, run)
     with exclusive(run):
         played = max([0, *(record["round"] for record in recent_metrics(run, 1))])
         if to_round >= played:
@@ -44,13 +47,22 @@ def roll_back(run: Path, to_round: int, out: Path | None = None) -> Path:
         model = _model_of(run, checkpoint)
         event = {"event": "rolled back", "round": to_round, "from_round": played}
         if out is None:
-            earlier = copy_aside(run)
-            _rewind(run, checkpoint, model, event | {"earlier_result": earlier.relative_to(run).as_posix()})
+            with _rewinding(run, checkpoint, model):
+                earlier = copy_aside(run)
+                record_event(run, event | {"earlier_result": earlier.relative_to(run).as_posix()})
             return earlier
         with exclusive(out):
-            copy_run(run, out)
-            _rewind(out, checkpoint, model, event | {"earlier_result": str(run.resolve())})
+            # Again, now that nobody else can write there.
+            _require_free(out, run)
+            with _emptied_on_failure(out), _rewinding(out, checkpoint, model):
+                copy_run(run, out)
+                record_event(out, event | {"earlier_result": str(run.resolve())})
         return run
+
+
+def _require_free(out: Path, run: Path) -> None:
+    if not is_unused(out) or out.resolve().is_relative_to(run.resolve()):
+        raise InputError(f"{out} holds other files or is inside the run; choose a new or empty directory")
 
 
 def _checkpoint_of(run: Path, number: int) -> Checkpoint | None:
@@ -91,17 +103,30 @@ def _model_of(run: Path, checkpoint: Checkpoint | None) -> dict[str, Tensor] | N
     return solver.model_tensors()
 
 
-def _rewind(run: Path, checkpoint: Checkpoint | None, model: dict[str, Tensor] | None, event: dict[str, Any]) -> None:
-    """In this order, a rollback that is cut short leaves a run that resumes from one round or the other."""
-    record_event(run, event)
-    with writing(run):
-        (run / SUMMARY).unlink(missing_ok=True)
+@contextmanager
+def _rewinding(run: Path, checkpoint: Checkpoint | None, model: dict[str, Tensor] | None) -> Iterator[None]:
+    """The block records the rollback. Nothing changes until it has, and until the new files have room on the disk.
+
+    In this order, a rollback that is cut short leaves a run that resumes from one round or the other.
+    """
+    with ExitStack() as new_files, writing(run):
         if checkpoint and model:
-            write_atomically(run / CHECKPOINT, checkpoint.content())
-            write_model(run, model)
-        else:
-            (run / CHECKPOINT).unlink(missing_ok=True)
-            (run / MODEL).unlink(missing_ok=True)
+            new_files.enter_context(staged(run / MODEL, model_content(model)))
+            new_files.enter_context(staged(run / CHECKPOINT, checkpoint.content()))
+        yield
+        for name in (SUMMARY,) if checkpoint else (SUMMARY, CHECKPOINT, MODEL):
+            (run / name).unlink(missing_ok=True)
     cut_back(run, checkpoint)
     if beat := read_heartbeat(run):
         beat.model_copy(update={"ending": "rolled back"}).write(run)
+
+
+@contextmanager
+def _emptied_on_failure(folder: Path) -> Iterator[None]:
+    """Half a copy would pass for a run, and be in the way of the next try."""
+    try:
+        yield
+    except BaseException:
+        for path in folder.glob("[!.]*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        raise

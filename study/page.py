@@ -10,8 +10,14 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from ..common.errors import InputError
 from ..common.files import write_atomically
 from .tables import Table
+
+_PAGE = "index.html"
+# Every other file of a report has a numbered name or a long one, which a user's is unlikely to share.
+_COMMON_NAMES = (_PAGE, "table2.csv", "gauntlet.csv", "paper/paper.tex")
+_IN_EVERY_PAGE = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 
 
 @dataclass
@@ -21,6 +27,16 @@ class Page:
     folder: Path
     sections: list[tuple[str, list[dict[str, Any]]]] = field(default_factory=list)
     number: int = 0
+
+    def __post_init__(self) -> None:
+        """A report replaces an earlier report's files, and nobody else's."""
+        if (self.folder / _PAGE).is_file() and _IN_EVERY_PAGE in (self.folder / _PAGE).read_bytes():
+            return
+        for path in (self.folder / name for name in _COMMON_NAMES):
+            if path.exists():
+                raise InputError(f"the report would replace {path}; move that away, or choose another --out")
+        # So that a report which is cut short is known for one at the next try.
+        self.write("This report was cut short", 0, 0, [])
 
     def section(self, title: str, *, numbered: bool = True) -> None:
         """The number begins the names of the section's files."""
@@ -58,8 +74,8 @@ class Page:
     def write(self, title: str, finished: int, runs: int, warnings: list[str]) -> Path:
         template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
         html = template.render(title=title, finished=finished, runs=runs, warnings=warnings, sections=self.sections)
-        write_atomically(self.folder / "index.html", html.encode())
-        return self.folder / "index.html"
+        write_atomically(self.folder / _PAGE, html.encode())
+        return self.folder / _PAGE
 
     def _stem(self, name: str) -> str:
         return f"{self.number}-{re.sub(r'[^a-z0-9]+', '-', self.sections[-1][0].lower())[:60]}-{name}"
