@@ -29,6 +29,8 @@ def _progress(status: dict[str, Any]) -> str:
     left = "" if status["seconds_left"] is None else f", with about {duration(status['seconds_left'])} left"
     silence = duration(status["silent_seconds"] or 0)
     onward = f"--resume goes on after round {status['checkpoint'] or 0}{left}."
+    if state == "waiting" and status["reason"]:
+        return f"Paused after {place}: {status['reason']}."
     if state == "waiting":
         present = sum(bool(site["connected"]) for site in status["sites"])
         return f"Waiting for clients after {place}: {present} of {status['clients']} are connected."
@@ -37,7 +39,7 @@ def _progress(status: dict[str, Any]) -> str:
     if state == "dead":
         return f"Dead after {place}: the server ended without a word, {silence} ago. {onward}"
     if state == "unresponsive":
-        return f"Unresponsive after {place}: the server's process exists, and has been silent for {silence}."
+        return f"Unresponsive after {place}: the server still holds the directory, and has been silent for {silence}."
     return f"Running: {place}{left}." if state == "running" else f"{state.capitalize()} after {place}."
 
 

@@ -45,7 +45,7 @@ def read_status(run: Path, revoked_in: Callable[[Path], list[int] | None] = lamb
     return {
         "format_version": FORMAT_VERSION,
         "state": state,
-        "reason": beat.ending if beat and state == "stopped" else None,
+        "reason": beat.ending if beat and state == "stopped" else presence and presence.paused,
         "silent_seconds": max(time.time() - beat.time, 0) if beat and not summary else None,
         "round": done if beating and state == "waiting" else number,
         "rounds": sizes.rounds,
@@ -74,4 +74,4 @@ def _state(held: bool, beat: Heartbeat | None, summary: dict[str, Any] | None) -
         return "dead"
     if time.time() - beat.time > _SILENT_SECONDS:
         return "unresponsive"
-    return "waiting" if beat.presence and beat.presence.waiting else "running"
+    return "waiting" if beat.presence and (beat.presence.waiting or beat.presence.paused) else "running"

@@ -64,6 +64,7 @@ def take_part(
     """
     own_account_only = address.is_loopback and not (credential or insecure)
     last_contact, met, trouble = time.monotonic(), False, None
+    logged: list[str] = []
     while True:
         connected, details = False, "the stream ended"
         try:
@@ -80,7 +81,7 @@ def take_part(
                     if request.kind == wire.DISMISS:
                         return
                     try:
-                        replies.put(wire.encode_response(request.kind, _respond(participant, request)))
+                        replies.put(wire.encode_response(request.kind, _respond(participant, request, logged)))
                     except UnfitError as unfit:
                         _withdraw(
                             requests, replies, wire.encode_response(request.kind, wire.Response(error=str(unfit)))
@@ -119,14 +120,17 @@ def _withdraw(requests: Iterator[bytes], replies: SimpleQueue, last_reply: bytes
         next(requests, None)
 
 
-def _respond(participant: Participant, request: wire.Request) -> wire.Response:
+def _respond(participant: Participant, request: wire.Request, logged: list[str]) -> wire.Response:
+    """`logged` holds the last failure, so that a refusal in every round is logged once."""
     try:
         reply = participant.handle(request.kind, {k: read_npy(v) for k, v in request.arrays.items()}, request.config)
     except UnfitError:
         raise
     except Exception as error:  # One failed request must not end a long-lived client.
         explained = isinstance(error, HedgerowError)
-        log.error("cannot answer the server: %s", error, exc_info=not explained)
+        if str(error) not in logged:
+            log.error("cannot answer the server: %s", error, exc_info=not explained)
+        logged[:] = [str(error)]
         return wire.Response(
             error=excerpt(error, 500) if explained else f"{type(error).__name__}; see the client's log"
         )

@@ -21,6 +21,7 @@ from hedgerow.engines.grpc.addresses import Address
 from hedgerow.engines.grpc.client import open_stream, take_part
 from hedgerow.engines.grpc.credentials import Credential, read_roster
 from hedgerow.engines.grpc.enrolment import enroll
+from hedgerow.engines.grpc.grid import StreamGrid
 from hedgerow.engines.grpc.server import StreamServer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the server's peak memory from /proc")
@@ -88,11 +89,29 @@ def test_strangers_cannot_use_up_the_servers_files(commands):
         assert all(not line["dropped"] for line in run.finish())
 
 
-def test_an_unreadable_roster_does_not_end_the_run(commands):
+def test_the_rounds_pause_while_the_roster_is_unreadable(commands, hedgerow):
     run = Held(commands)
-    (run.site.folder / "server" / "roster.json").write_text("{")
-    assert all(not line["dropped"] for line in run.finish())
-    assert run.site.server.output.count("no revocation takes effect") == 1
+    enroll(run.site.folder, revoke=[0])
+    roster = run.site.folder / "server" / "roster.json"
+    whole = roster.read_bytes()
+    roster.write_text("{")
+    run.gate.opened.set()
+    until(lambda: "the rounds pause" in run.site.server.output and "Paused after round 3" in hedgerow("status run"))
+    assert fate(run.site.address, run.site.credential(1), GREETING) == grpc.StatusCode.UNAVAILABLE
+    assert len(records("run")) == 3
+    roster.write_bytes(whole)
+    assert [line["dropped"] for line in run.finish()[3:]] == [{"0": "not connected"}] * 3
+
+
+def test_a_roster_that_stays_unreadable_ends_the_wait():
+    enroll(Path("keys"), 1)
+    server = StreamServer(Address("127.0.0.1", 0), 1, 1000, Path("keys/server"))
+    try:
+        Path("keys/server/roster.json").unlink()
+        with pytest.raises(HedgerowError, match=r"cannot read .*roster.json.* --resume"):
+            StreamGrid(server, patience=0.2).get_node_ids()
+    finally:
+        server.stop()
 
 
 def test_a_stopped_server_does_not_miss_its_roster(caplog):
