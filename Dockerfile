@@ -24,6 +24,8 @@ RUN pip install --no-deps ./source && mv source/deploy/compose.sh . && rm -r sou
 
 # Named here so that any user id works, with or without an account in the image.
 ENV HEDGEROW_DATA=/data HOME=/tmp USER=hedgerow
+# Not created, so that a privacy budget is kept on a mounted folder or not spent at all.
+ENV HEDGEROW_STATE=/state
 USER 1000
 WORKDIR /results
 ENTRYPOINT ["hedgerow"]

@@ -32,6 +32,7 @@ services:
       args:
         BASE_IMAGE: ${HEDGEROW_BASE_IMAGE:-python:3.12-slim}
         TORCH: ${HEDGEROW_TORCH-torch}
+        EXTRAS: ${HEDGEROW_EXTRAS:-server}
     command: setup
     # Docker creates volumes and host folders as root, and only root can hand them over.
     user: root

@@ -2,6 +2,17 @@
 # What each container in docker-compose.yml runs: compose.sh setup | server | client
 set -euf
 
+preset_dataset() {
+    python -c 'import sys
+from hedgerow.common.errors import InputError
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.sources import read_source
+try:
+    print(Config.of(read_source(sys.argv[1]) if sys.argv[1] else {}).dataset)
+except InputError as error:
+    sys.exit(f"hedgerow: {error}")' "$PRESET"
+}
+
 case $1 in
 setup)
     hedgerow enroll /credentials --clients 20
@@ -9,8 +20,7 @@ setup)
 
     # A new data folder is handed over; the user's own stays as it is.
     [ -n "$(ls -A /data)" ] || chown "$OWNER" /data
-    from_preset=$(echo "$PRESET" | cut -s -d- -f2)
-    dataset=${DATASET:-${from_preset:-digits}}
+    dataset=${DATASET:-$(preset_dataset)}
     setpriv --reuid "$OWNER" --regid "$OWNER" --clear-groups hedgerow data "$dataset"
 
     # The same settings resume an unfinished run, and start a new one beside a finished one.

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -126,3 +128,22 @@ def test_compose_gives_each_client_its_own_credential_and_a_gpu_on_request():
         assert [volume for volume in services[name]["volumes"] if "credential" in volume] == [f"{name}:/credential:ro"]
         assert f"{name}:/credentials/{name}" in services["setup"]["volumes"]
     assert list(yaml.safe_load((ROOT / "docker-compose.gpu.yml").read_text())["services"]) == clients
+
+
+@pytest.mark.parametrize(
+    ("preset", "dataset", "fetched"),
+    [
+        ("", "", "digits"),
+        ("paper-cifar10-fedsgd", "", "cifar10"),
+        ("cifar100-resnet18", "", "cifar100"),
+        ("fashion-mnist", "", "torchvision:.*fashionmnist"),
+        ("fashion-mnist", "mnist", "mnist"),
+    ],
+)
+def test_compose_fetches_the_data_set_that_the_server_will_use(preset, dataset, fetched):
+    # Stand-ins for what needs root or the volumes. The one that would fetch the data ends the script.
+    stand_ins = 'hedgerow() { :; }; chown() { :; }; ls() { :; }; setpriv() { echo "$@"; exit; }'
+    settings = {"PRESET": preset, "DATASET": dataset, "OWNER": "1000", "PATH": f"{BIN}:{os.environ['PATH']}"}
+    command = ["sh", "-c", f'{stand_ins}; . "$0"', ROOT / "deploy/compose.sh", "setup"]
+    output = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True).stdout
+    assert re.search(f"hedgerow data {fetched}$", output, re.IGNORECASE)
