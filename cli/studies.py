@@ -43,14 +43,14 @@ def sweep(
     grid = replace(read_sweep(source, overrides, only or [], history_of(directory)), shard=Shard.parse(shard))
 
     from ..server.stopping import Stopped
-    from ..study.code_changes import policy, require_same_code
+    from ..study.code_changes import policy, require_no_change
     from ..study.estimate import estimate
     from ..study.manifest import CANNOT_HOLD, last_line
     from ..study.sweep import check_names, default_jobs, run_sweep, summary_of, unfinished
     from ..study.workers import default_together
 
     check_names(grid)
-    changed = require_same_code(grid, directory)
+    changed = {name for cells in require_no_change(grid, directory).values() for name in cells}
     cells = grid.own_cells
     again = {name: config for name, config in cells.items() if name in changed and policy(grid) == "restart"}
     waiting = unfinished(grid, directory) | again

@@ -1,8 +1,10 @@
 """Which of the user's code a run's settings draw on, and the hash of each part."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ..common import source_files
@@ -40,7 +42,16 @@ def hashes_of(config: Config) -> dict[str, str]:
     for module in modules:
         hashes |= source_files.digests(module, installed=module in named)
     _report_outdated({name for module in modules for name in source_files.outdated(module)}, config)
-    return dict(sorted(hashes.items()))
+    return dict(sorted((hashes | _trusted_file(config)).items()))
+
+
+def _trusted_file(config: Config) -> dict[str, str]:
+    """Its samples decide the rule's every step, so they count as its code. Earlier releases stored no hash of them."""
+    if not config.trusted_data or config.data_version == 1:
+        return {}
+    paths = (Path(name).expanduser() for name in (config.trusted_data, config.trusted_data.rpartition(":")[0]))
+    files = [path for path in paths if path.is_file()][:1]
+    return {f"trusted_data {config.trusted_data}": hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
 def _with_options(loss: Any) -> tuple[object, ...]:

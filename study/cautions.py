@@ -36,6 +36,8 @@ def cautions(sweep: Sweep, results: Sequence[Result]) -> list[str]:
             in_use.add(result.config, stage.code)
     if mixed:
         notes.append(f"These results mix different code: {', '.join(sorted(mixed))} changed while they were made.")
+    if changed := {getattr(result.config, setting) for result in results for setting in result.versions}:
+        notes.append(f"{', '.join(sorted(changed))} changed between runs, so each version has tables of its own.")
     if len(versions := {stage.hedgerow for result in results for stage in result.stages}) > 1:
         notes.append(f"These results come from more than one Hedgerow: {', '.join(sorted(versions))}.")
     return notes

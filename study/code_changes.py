@@ -1,4 +1,4 @@
-"""Keeping the results of different code apart within a sweep."""
+"""Keeping the results of different code or data apart within a sweep."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from ..common.user_code import load_plugins
 from ..experiment.config import Config
 from ..experiment.provenance import SUPERSEDED, WAYS_ON, Stage, changes, read_stages, set_aside
 from ..experiment.user_code_hashes import hashes_of
+from .data_changes import cells_on_other_data, digests_of, source_of
 from .grid import Sweep
 from .manifest import cell_path, cells_that_stay
 
@@ -73,27 +74,34 @@ def _hashes_today(sweep: Sweep) -> Iterator[tuple[str, dict[str, str]]]:
             yield name, known[key]
 
 
-def describe(changed: Mapping[str, list[str]]) -> str:
+def describe(changed: Mapping[str, list[str]], what: str = "code") -> str:
     parts = ", ".join(sorted({part for parts in changed.values() for part in parts}))
-    return f"the code has changed ({parts}) since {len(changed)} cell{'s' * (len(changed) > 1)} ran"
+    return f"the {what} has changed ({parts}) since {len(changed)} cell{'s' * (len(changed) > 1)} ran"
 
 
-def require_same_code(sweep: Sweep, directory: Path) -> dict[str, list[str]]:
-    """The changed cells, if the user has said what to do with them."""
-    if (changed := changed_cells(sweep, directory)) and policy(sweep) == "stop":
-        raise InputError(f"cannot continue {directory}: {describe(changed)}. {WAYS_ON}")
-    return changed
+def require_no_change(sweep: Sweep, directory: Path) -> dict[str, dict[str, list[str]]]:
+    """The cells whose "code" and whose "data" have changed, if the user has said what to do with them."""
+    if (code := changed_cells(sweep, directory)) and policy(sweep) == "stop":
+        raise InputError(f"cannot continue {directory}: {describe(code)}. {WAYS_ON}")
+    if (data := cells_on_other_data(sweep, directory)) and policy(sweep) != "restart":
+        raise InputError(
+            f"cannot continue {directory}: {describe(data, 'data')}. Nothing is lost. Put the data back, choose "
+            "another --out, or add --set on_code_change=restart to set the old results aside and run again"
+        )
+    return {what: changed for what, changed in (("code", code), ("data", data)) if changed}
 
 
 def settle_changes(sweep: Sweep, directory: Path) -> None:
     """Before any cell runs: refuse, set results aside, or say what will be mixed."""
-    if (changed := require_same_code(sweep, directory)) and policy(sweep) == "restart":
-        for name in changed:
+    changed = require_no_change(sweep, directory)
+    reason = " and ".join(describe(cells, what) for what, cells in changed.items())
+    if changed and policy(sweep) == "restart":
+        for name in {name for cells in changed.values() for name in cells}:
             with exclusive(cell_path(directory, name)):
                 set_aside(cell_path(directory, name))
-        log.warning("Because %s, their results have moved to %s/ in each cell.", describe(changed), SUPERSEDED)
+        log.warning("Because %s, their results have moved to %s/ in each cell.", reason, SUPERSEDED)
     elif changed:
-        log.warning("Although %s, their results are kept. The report will say so.", describe(changed))
+        log.warning("Although %s, their results are kept. The report will say so.", reason)
     last = {name: stages[-1] for name in sweep.cells if (stages := stages_of(directory, name))}
     if others := {stage.hedgerow for stage in last.values()} - {version("hedgerow")}:
         log.warning("Some cells were stored by Hedgerow %s, and this is %s.", ", ".join(others), version("hedgerow"))
@@ -102,14 +110,30 @@ def settle_changes(sweep: Sweep, directory: Path) -> None:
 
 
 class CodeWatch:
-    """Each cell loads the user's code afresh, so an edit while the sweep runs reaches the later cells."""
+    """Each cell loads the user's code and data afresh, so an edit while the sweep runs reaches the later cells."""
 
     def __init__(self, sweep: Sweep, directory: Path) -> None:
         self.sweep, self.directory, self.in_use = sweep, directory, CodeInUse()
-        for name in sweep.cells if policy(sweep) != "continue" else ():
-            self.check(name)
+        self.data: dict[tuple[object, ...], str] = {}
+        for name in sweep.cells:
+            self._check_data(name)
+            if policy(sweep) != "continue":
+                self._check_code(name)
 
     def check(self, name: str) -> None:
+        self._check_data(name)
+        self._check_code(name)
+
+    def _check_data(self, name: str) -> None:
+        config = self.sweep.cells[name]
+        for setting, digest in digests_of(cell_path(self.directory, name)).items():
+            if self.data.setdefault(source_of(config, setting), digest) != digest:
+                raise HedgerowError(
+                    f"the data has changed ({getattr(config, setting)}) while the sweep ran, so it has stopped. "
+                    "Run the same command to see the ways on"
+                )
+
+    def _check_code(self, name: str) -> None:
         config = self.sweep.cells[name]
         for stage in stages_of(self.directory, name)[-1:]:
             if parts := ", ".join(self.in_use.conflicts(config, stage.code)):

@@ -20,8 +20,9 @@ _RENAMED = {"f": "f_used", "rounds": "rounds_done"}
 def axes_of(sweep: Sweep, results: Sequence[Result]) -> list[str]:
     """The settings that name a run, then every other that the sweep file lists or in which the runs differ."""
     varied = [key for key in Config.model_fields if key not in OPERATIONAL and len(by(results, key)) > 1]
+    changed = [key for result in results for key in result.versions]
     listed = [key for key in sweep.axes if key in Config.model_fields]
-    return list(dict.fromkeys([*KEYS, *listed, *varied, "seed"]))
+    return list(dict.fromkeys([*KEYS, *listed, *varied, *changed, "seed"]))
 
 
 def tidy(directory: Path) -> "DataFrame":
@@ -32,7 +33,7 @@ def tidy(directory: Path) -> "DataFrame":
     axes, rows = axes_of(sweep, results), []
     for run in results:
         row: dict[str, Any] = {"preset": sweep.presets.get(run.path.name)} if "preset" in sweep.axes else {}
-        row |= {key: getattr(run.config, key) for key in axes}
+        row |= {key: run.versions.get(key, getattr(run.config, key)) for key in axes}
         row |= {"chosen": bool(run.tuned) and not run.withheld} if sweep.tune else {}
         for key, value in ({"accuracy": None, "loss": None} | run.summary).items():
             if key != "format_version" and not isinstance(value, dict | list):

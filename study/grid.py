@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..common.errors import InputError, UnknownNameError, excerpt, unknown
 from ..experiment.config import LISTS, OPERATIONAL, Config
 from ..experiment.migrations import earlier_defaults, respelt
-from ..experiment.recommended import TODAY, resolved
+from ..experiment.recommended import NAME, TODAY, renamed, resolved
 from ..experiment.sources import normalise_keys, parse_assignments, read_source
 from .own_settings import TUNABLE
 from .shards import WHOLE, Shard
@@ -97,10 +97,6 @@ class History:
         settings = resolved(settings, self.recommended)
         return respelt(settings) if self.predates else settings
 
-    def spec(self, text: str) -> str:
-        """What a rule's or an attack's spec means here."""
-        return self.as_meant({"attack": self.as_meant({"strategy": text})["strategy"]})["attack"]
-
 
 NEW = History()
 
@@ -128,7 +124,7 @@ def read_sweep(
 def _read(source: str, overrides: Mapping[str, Any], filters: Sequence[str], history: History) -> Sweep:
     table, overrides = read_source(source, SWEEP_PRESETS), dict(overrides)
     tune, labels = _tuned_keys(overrides.pop("tune", table.pop("tune", []))), _labels(table.pop("labels", {}))
-    labels = {history.spec(spec): label for spec, label in labels.items()}
+    labels = {renamed(spec, NAME, history.recommended): label for spec, label in labels.items()}
     table = ({"evaluate_on": "both"} if tune else {}) | table
     title, figures = str(table.pop("title", Path(source).stem)), _as_list(table.pop("figures", []))
     for figure in figures:
@@ -245,7 +241,7 @@ def _filtered(cells: list[_Cell], filters: Iterable[str], history: History) -> l
             raise unknown("setting", key, Config.model_fields)
         present = {spelling for cell in cells for spelling in _spellings(cell.config, key)}
         text = str(value).strip().lower()
-        text = text if text in present else history.spec(text)
+        text = text if text in present else history.as_meant({key: text})[key]
         if text not in present:
             raise unknown(f"{key} in this sweep:", text, present)
         wanted.setdefault(key, set()).add(text)

@@ -96,13 +96,13 @@ def _stored(directory: Path) -> _Manifest:
 
 def _from_version_1(manifest: _Manifest) -> _Manifest:
     whole = {name: cell for name, cell in manifest.cells.items() if isinstance(cell, dict)}
-    history = History(FIRST if holds(NAME, whole.values()) else TODAY, predates=True)
     update = {
         "format_version": SETTINGS_VERSION,
         "cells": manifest.cells | {name: migrated(cell) for name, cell in whole.items()},
-        "labels": {history.spec(spec): label for spec, label in manifest.labels.items()},
+        "recommended": FIRST if holds(NAME, whole.values()) else TODAY,
+        "predates": True,
     }
-    return manifest.model_copy(update=update | {"recommended": history.recommended, "predates": True})
+    return manifest.model_copy(update=update)
 
 
 def add_to_manifest(directory: Path, sweep: Sweep) -> None:

@@ -75,7 +75,8 @@ def _gauntlet(sweep: Sweep, results: Sequence[Result]) -> Table:
 
 def _settings(result: Result, keys: Sequence[str]) -> list[Cell]:
     """As text, since a table would round a learning rate."""
-    return [value if isinstance(value := getattr(result.config, key), int) else str(value) for key in keys]
+    values = (result.versions.get(key, getattr(result.config, key)) for key in keys)
+    return [value if isinstance(value, int) else str(value) for value in values]
 
 
 def _outcome(result: Result) -> list[Cell]:

@@ -15,6 +15,7 @@ from ..experiment.participation import attackers_of
 from ..experiment.provenance import Stage, read_stages
 from ..experiment.records import CONFIG, COSTS, read_config, read_metrics, read_summary, recent_metrics
 from ..experiment.stored_attacks import attack_as_run
+from .data_changes import digests_of, source_of
 from .detection import Detection, detection_of
 from .grid import Sweep
 from .manifest import CANNOT_HOLD, MANIFEST, cell_path, last_line, read_failure, read_manifest
@@ -51,6 +52,8 @@ class Result:
     """The settings in which this run is one candidate among others."""
     withheld: bool = False
     """Its test scores have been taken out, because it was not chosen."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """By setting, its value and a mark for the content, where the file changed between the sweep's runs."""
 
     @property
     def defence(self) -> str:
@@ -59,10 +62,8 @@ class Result:
 
     def settings(self, keys: Iterable[str]) -> tuple[Any, ...]:
         """As far as they tell experiments apart. A tuned value does not: it is an outcome."""
-        return tuple(
-            self.defence if key == "strategy" else "tuned" if key in self.tuned else getattr(self.config, key)
-            for key in keys
-        )
+        own = self.versions | dict.fromkeys(self.tuned, "tuned") | {"strategy": self.defence}
+        return tuple(own[key] if key in own else getattr(self.config, key) for key in keys)
 
     @cached_property
     def detection(self) -> Detection | None:
@@ -88,11 +89,24 @@ def read_results(directory: Path, *, curves: bool = True) -> tuple[Sweep, list[R
     """Without `curves` only each run's last round is read, which is much faster."""
     if (directory / MANIFEST).exists():
         sweep = read_manifest(directory)
-        return sweep, [_read_cell(directory, name, config, curves) for name, config in sweep.cells.items()]
+        results = [_read_cell(directory, name, config, curves) for name, config in sweep.cells.items()]
+        _mark_versions(results)
+        return sweep, results
     if not (directory / CONFIG).exists():
         raise InputError(f"{directory} is not a run or a sweep: it has no {CONFIG} and no {MANIFEST}")
     config = read_config(directory)
     return Sweep(directory.resolve().name, ["loss"], {}), [_read(directory, config, None, curves)]
+
+
+def _mark_versions(results: Iterable[Result]) -> None:
+    """So that runs on different data never share a table."""
+    sources: dict[tuple[object, ...], list[tuple[Result, str, str]]] = {}
+    for result in results:
+        for setting, digest in digests_of(result.path).items():
+            sources.setdefault(source_of(result.config, setting), []).append((result, setting, digest))
+    for uses in (uses for uses in sources.values() if len({digest for _, _, digest in uses}) > 1):
+        for result, setting, digest in uses:
+            result.versions[setting] = f"{getattr(result.config, setting)} (version {digest[:6]})"
 
 
 def _read_cell(directory: Path, name: str, config: Config, curves: bool) -> Result:

@@ -9,12 +9,13 @@ import psutil
 
 from ..algorithms import make_algorithm
 from ..attacks import make_attack
-from ..common.devices import choose_device
+from ..common.devices import parse_device
 from ..common.errors import HedgerowError, InputError, UnknownNameError
 from ..common.locking import is_unused
 from ..common.user_code import load_plugins
 from ..experiment.config import Config
 from ..experiment.records import read_summary
+from ..experiment.shares import dataset_of
 from ..server.stopping import StopSignals
 from ..strategies.chain import build_rule
 from ..tasks import DATASETS, PARTITIONS
@@ -36,7 +37,7 @@ def check_names(sweep: Sweep) -> None:
         "algorithm": make_algorithm,
         "attack": make_attack,
         "strategy": lambda spec: build_rule(spec, f=0),
-        "device": choose_device,
+        "device": parse_device,
     }
 
     @cache
@@ -89,7 +90,7 @@ def run_sweep(
             add_to_manifest(directory, sweep)
             cells = unfinished(sweep, directory)
             if not ray_address:
-                _fetch({config.dataset for config in cells.values()})
+                _fetch({(config.dataset, config.data_version): config for config in cells.values()}.values())
         watch = CodeWatch(sweep, directory)
         for name in cells:
             failure_path(directory, name).unlink(missing_ok=True)
@@ -112,12 +113,12 @@ def run_sweep(
     return failures
 
 
-def _fetch(datasets: Collection[str]) -> None:
+def _fetch(datasets: Collection[Config]) -> None:
     """Once, and not in each cell. If only some data is not to be had, the cells that need it fail by themselves."""
     errors = []
-    for spec in datasets:
+    for config in datasets:
         try:
-            DATASETS.build(spec).fetch()
+            dataset_of(config).fetch()
         except HedgerowError as error:
             errors.append(error)
     if errors and len(errors) == len(datasets):
