@@ -13,7 +13,7 @@ from ..common.files import write_atomically
 from ..common.limits import MAX_DEPTH, within_limits
 from .config import GROUPS, OPERATIONAL, Config
 from .groups import flatten
-from .migrations import migrated, respelt
+from .migrations import IMPLIED, migrated, respelt
 from .recommended import FIRST, TODAY, holds, resolved
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 SETTINGS_VERSION = 2
 # A file with all of these was written by Hedgerow, which writes every setting that has a value.
 _IN_STORED_SETTINGS = {"weight_cap", "round_timeout"}
+# What lies beside a run's or an audit's own settings, and not beside a copy that is being edited.
+_BESIDE = {"config.toml": "metrics.jsonl", "settings.toml": "options.json"}
 _UNSET = {key: None for key, field in Config.model_fields.items() if field.default is None}
 
 
@@ -46,11 +48,12 @@ def read_toml(path: Path) -> dict[str, Any]:
     table, version = _read(path)
     if version != 1 or not table.keys() >= _IN_STORED_SETTINGS:
         return table
-    # Only 0.1.0, which had no `same_f`, stored `recommended`. Anywhere but in one of its runs, a person has typed it.
-    original = "same_f" not in table and path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
-    meant = respelt(resolved(table, FIRST) if original else table)
-    for key in (key for key in table if table[key] != meant[key]):
-        log.info("%s is from an earlier Hedgerow, in which %s meant %s.", path, table[key], meant[key])
+    meant = respelt(table)
+    if path.name in _BESIDE and path.with_name(_BESIDE[path.name]).exists():
+        # Only 0.1.0, which had no `same_f`, stored `recommended`. Anywhere else, a person has typed it.
+        meant = IMPLIED | meant if "same_f" in table else migrated(table)
+    if changed := [f"{key} = {value}" for key, value in meant.items() if table.get(key) != value]:
+        log.info("%s is from an earlier Hedgerow, and is read as it was meant: %s.", path, ", ".join(changed))
     return meant
 
 

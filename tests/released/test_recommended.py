@@ -1,6 +1,7 @@
 """`recommended` names today's best rule, and whatever was stored under that name keeps the rule that it ran."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,9 +57,17 @@ def test_the_command_that_began_a_stored_run_continues_it(hedgerow, monkeypatch)
     assert "strategy was 'five-debts'" in hedgerow(f"run --strategy {TODAY} --resume --out run", status=2)
 
 
+@pytest.mark.parametrize("original", ["runs-0.1.0/chain", "defaults-0.2.0/bare", None])
+def test_the_name_typed_into_a_copy_of_a_runs_settings_is_todays_rule(original):
+    folder = STORED.parent / original if original else api.run(rounds=1, out="new").directory
+    text = re.sub("strategy = .*", 'strategy = "recommended"', (folder / "config.toml").read_text())
+    Path("config.toml").write_text(text)
+    assert Config.of(read_toml(Path("config.toml"))).strategy == TODAY
+
+
 def test_a_stored_sweep_goes_on_with_its_rule(hedgerow):
     Path("grid.toml").write_text(SWEEP)
-    settings = Config(rounds=2).values() | {"strategy": "recommended"}
+    settings = Config(rounds=2, data_version=1).values() | {"strategy": "recommended"}
     Path("old").mkdir()
     manifest = {"format_version": 1, "title": "grid", "figures": [], "cells": {CELL: settings}}
     Path("old/sweep.json").write_text(json.dumps(manifest))
