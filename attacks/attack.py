@@ -11,10 +11,10 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from ..common.attributes import copied_attributes, plugin_classes, plugin_defines
+from ..common.attributes import copied_attributes, plugin_classes, replace_attributes
 from ..common.devices import to_device
 from ..common.layout import Layout
-from ..common.randomness import HOST, Purpose, globals_seeded, plugin_draws
+from ..common.randomness import HOST, Purpose, globals_seeded, plugin_draws, stream
 from ..common.spec import Component, Registry, parse_spec
 from ..common.user_code import load_installed_plugins
 from ..strategies.rule import Rule
@@ -74,7 +74,8 @@ class Attack(Component):
     """Whether it means nothing to an attacker who knows its own update alone."""
     _terms: ClassVar[Terms] = Terms()
     _gradient_sign: ClassVar[int] = 1
-    _key: ClassVar[int | None] = None
+    _key: ClassVar[int] = 0
+    _spec: ClassVar[str] = ""
 
     def check(self, scene: Scene) -> None:
         """Raise InputError if the attack is undefined for this federation."""
@@ -192,7 +193,7 @@ ATTACKS = Registry[Attack]("attack")
 NO_ATTACK = "none"
 
 
-def make_attack(spec: str) -> Attack | None:
+def make_attack(spec: str, seed: int = 0) -> Attack | None:
     """The attack that `spec` names, such as `ipm:epsilon=100` or `ipm:from=50`; None for `none`."""
     if spec.strip().lower() == NO_ATTACK:
         return None
@@ -200,8 +201,9 @@ def make_attack(spec: str) -> Attack | None:
     if name not in ATTACKS:
         load_installed_plugins()
     terms, own = split_terms(given, [key.rstrip("_") for key in ATTACKS.get(name, Attack).parameters()])
-    attack = ATTACKS.build(spec if own == given else spec_of(name, own))
-    vars(attack)["_terms"] = terms
+    with globals_seeded(stream(seed, Purpose.PLUGIN_ATTACK, Moment.BEGINNING)):
+        attack = ATTACKS.build(spec if own == given else spec_of(name, own))
+    vars(attack).update(_terms=terms, _key=seed, _spec=spec)
     return attack
 
 
@@ -222,18 +224,16 @@ def is_active(attack: Attack, round_number: int) -> bool:
 
 def seed_attack(attack: Attack | None, seed: int) -> None:
     """Give it the run's seed, before its first round. A client makes its attack before it knows that seed."""
-    if attack and attack._key != seed:
-        vars(attack)["_key"] = seed
-        if plugin_defines(type(attack), "__post_init__"):
-            with shared_draws(attack, Moment.BEGINNING, 0):
-                attack.__post_init__()
+    if attack and attack._key != seed and attack._spec and plugin_classes(type(attack)):
+        # Made again, since it may have drawn as it was made.
+        replace_attributes(attack, dict(vars(make_attack(attack._spec, seed))))
 
 
 def shared_draws(
     attack: Attack, moment: Moment, round_number: int, device: torch.device = HOST
 ) -> AbstractContextManager[object]:
     """Key the global generators for a plugin's hook that speaks for all the attackers."""
-    return plugin_draws(attack, attack._key or 0, Purpose.PLUGIN_ATTACK, moment, round_number, device)
+    return plugin_draws(attack, attack._key, Purpose.PLUGIN_ATTACK, moment, round_number, device)
 
 
 def own_draws(attacker: object, random: np.random.Generator, device: torch.device) -> AbstractContextManager[object]:

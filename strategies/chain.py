@@ -42,6 +42,8 @@ class PreAggregator(Rule):
     """Whether it must come first, because it decides how each client is perceived."""
     mixes_clients: ClassVar[bool] = False
     """Whether its rows no longer stand for one client each."""
+    clips: ClassVar[bool] = False
+    """Whether it limits the length of every row."""
 
     def prepare(self, updates: Tensor) -> Prepared:
         """It must not write to `updates`."""
@@ -117,7 +119,7 @@ class Chain(Rule):
             rows_per_client=sum(part.rows_per_client for part in self.parts),
             geometric=all(part.geometric for part in self.parts),
             needs_f=any(part.needs_f for part in self.parts),
-            robust=self.last.robust,
+            robust=self.last.robust or (self.last.robust_once_clipped and any(step.clips for step in self.steps)),
             linkage=getattr(self.last, "linkage", None),
         )
 

@@ -15,6 +15,7 @@ class _Shortening(PreAggregator):
     mechanisms = ("clipping",)
     compares_pairs = False
     geometric = True
+    clips = True
 
     def _radius(self, lengths: np.ndarray) -> float:
         raise NotImplementedError

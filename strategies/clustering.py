@@ -35,6 +35,7 @@ class Clustering(Rule):
 
     mechanisms = ("mean", "cosine similarity")
     robust = False
+    robust_once_clipped = True
     geometric = True
 
     linkage: Linkage = "average"

@@ -38,6 +38,8 @@ class DnC(SeededRule):
 
     mechanisms = ("mean", "spectral filter")
     needs_f = True
+    robust = False
+    robust_once_clipped = True
 
     coordinates: PositiveInt = 10_000
     iterations: Annotated[int, Field(ge=1, le=1000)] = 1

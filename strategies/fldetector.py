@@ -65,6 +65,7 @@ class FLDetector(Rule):
         super().__post_init__()
         if self.base == "trimmed-mean" and self.f is None:
             raise InputError(f"{self.name} needs f for a trimmed mean, as in {self.name}:base=trimmed-mean,f=5")
+        vars(self).update(robust=self.base != "mean", needs_f=self.base == "trimmed-mean")
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
         require_finite(updates)

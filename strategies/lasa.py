@@ -44,11 +44,16 @@ class LASA(Rule):
 
     mechanisms = ("mean", "clipping", "sign statistics", "sparsification")
     compares_pairs = False
+    robust_once_clipped = True
 
     sparsity: Annotated[float, Field(ge=0, lt=1)] = 0.3
     magnitude: PositiveFloat = 1.0
     direction: PositiveFloat = 1.0
     clip: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["robust"] = self.clip
 
     def clipping_radius_for(self, lengths: np.ndarray) -> float | None:
         return float(np.sort(lengths)[(len(lengths) - 1) // 2]) if self.clip else None

@@ -43,6 +43,7 @@ class RobustLearningRate(Rule):
         super().__post_init__()
         if self.f is None and self.theta is None:
             raise InputError(f"{self.name} needs f or theta, as in {self.name}:f=5 or {self.name}:theta=6")
+        vars(self)["needs_f"] = self.theta is None
 
     def fewest_clients(self, f: int) -> int:
         return max(2 * f + 1, self.theta or 0)

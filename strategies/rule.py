@@ -62,7 +62,9 @@ class Rule(Component, WritingHooks):
     linear: ClassVar[bool] = False
     """Whether it is the plain weighted mean, which one of n clients moves by 1 / n of its update. Never inherited."""
     robust: ClassVar[bool] = True
-    """Whether f of its `fewest_clients` have a bounded pull on the result. In a mean, one client has no bound."""
+    """Whether it is a defence: it judges the updates, and f of its `fewest_clients` have a bounded pull on it."""
+    robust_once_clipped: ClassVar[bool] = False
+    """Whether it drops attackers, and lacks only a limit on the length of an update that it keeps."""
     takes_weights: ClassVar[bool] = False
     """Whether it applies `context.weights` itself. Otherwise its rows come scaled by them."""
     rows_per_client: ClassVar[int] = 0

@@ -34,11 +34,19 @@ def test_the_samples_leave_the_clients_data_and_nothing_else_moves(settings):
     plan, (samples, whole) = plan_of(**settings), plan_of(**settings, strategy="fltrust").training_data()
     trusted, left = trusted_samples(plan), plan.training_data().rows
     told = ClientSettings.of(json.loads(settings_text(plan)))
-    shards = [training_shard(plan.dataset, told, client, withheld=told.withheld) for client in range(6)]
+    shards = [training_shard(plan.dataset, told, client, None, told.withheld, told.every_class) for client in range(6)]
     assert len(trusted.labels) == 60
     assert listed(trusted, *shards) == listed(*(samples.take(whole[client]) for client in range(6)))
     for client, shard in enumerate(shards):
         assert {*left[client]} <= {*whole[client]} and shard.inputs.equal(samples.take(left[client]).inputs)
+
+
+def test_clients_leave_out_the_rows_that_mend_a_draw():
+    plan = plan_of(strategy="validated:samples=10")
+    told, (samples, left) = ClientSettings.of(json.loads(settings_text(plan))), plan.training_data()
+    shards = [training_shard(plan.dataset, told, client, None, told.withheld, told.every_class) for client in range(6)]
+    assert listed(trusted_samples(plan), *shards) == listed(samples)
+    assert all(shard.inputs.equal(samples.take(left[client]).inputs) for client, shard in enumerate(shards))
 
 
 def test_other_rules_tell_the_clients_nothing_new():
@@ -58,13 +66,26 @@ def test_a_file_is_used_whole_and_the_clients_keep_their_data():
     assert trusted_samples(plan).inputs.equal(inputs) and sum(map(len, plan.training_data().rows)) == 1437
 
 
-@pytest.mark.parametrize(("last", "warnings"), [(9, []), (6, ["lack 3 of the 10 classes (7, 8, 9)"])])
-def test_a_file_that_lacks_classes_gets_a_warning(last, warnings, caplog):
+@pytest.mark.parametrize("rule", ["validated", "fltrust", "arc+validated"])
+def test_a_file_that_lacks_classes_is_refused_unless_the_rule_allows_it(rule):
     inputs, labels = plan_of().dataset.load("train")
-    np.savez("own.npz", x=inputs[labels <= last].numpy(), y=labels[labels <= last].numpy())
-    trusted_samples(plan_of(trusted_data="own.npz"))
-    said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert len(said) == len(warnings) and all(part in line for part, line in zip(warnings, said, strict=True))
+    np.savez("own.npz", x=inputs[labels <= 6].numpy(), y=labels[labels <= 6].numpy())
+    with pytest.raises(InputError, match=r"own.npz lacks 3 of the 10 classes \(7, 8, 9\).*every_class=false"):
+        trusted_samples(plan_of(trusted_data="own.npz", strategy=rule))
+    assert trusted_samples(plan_of(trusted_data="own.npz", strategy=f"{rule}:every_class=false")).labels.max() == 6
+
+
+@pytest.mark.parametrize("rule", ["validated", "fltrust"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_draw_that_misses_classes_is_mended_and_no_other_changes(rule, seed):
+    def drawn(parameters):
+        return trusted_samples(plan_of(strategy=f"{rule}:{parameters}", seed=seed))
+
+    assert len({*drawn("samples=10,every_class=false").labels.tolist()}) < 10
+    assert sorted(drawn("samples=10").labels.tolist()) == list(range(10))
+    assert drawn("samples=200").inputs.equal(drawn("samples=200,every_class=false").inputs)
+    with pytest.raises(InputError, match="samples=9 is too few to hold each of the 10 classes"):
+        drawn("samples=9")
 
 
 @pytest.mark.parametrize(

@@ -51,13 +51,15 @@ def test_momentum_remembers_a_long_update_at_ten_median_lengths():
     assert [momentum.item() for momentum in rule.state().values()] == [1, 2, 20]
 
 
-@pytest.mark.parametrize("spec", ["nnm", "momentum", "arc+nnm", "nnm+mean", "arc+foolsgold"])
+@pytest.mark.parametrize("spec", ["nnm", "momentum", "arc+nnm", "nnm+mean", "arc+foolsgold", "nnm+dnc"])
 def test_a_chain_with_no_robust_end_is_made_with_a_warning(spec, caplog):
     assert make_rule(spec, f=1)(torch.ones(5, 3)).isfinite().all()
     assert len(caplog.records) == 1 and f"{spec} ends without a robust rule" in caplog.text
 
 
-@pytest.mark.parametrize("spec", ["mean", "median", "momentum+arc+nnm+geomed"])
+@pytest.mark.parametrize(
+    "spec", ["mean", "median", "momentum+arc+nnm+geomed", "nnm+clipped-clustering", "arc+clustering", "arc+dnc"]
+)
 def test_other_rules_are_made_with_no_warning(spec, caplog):
     make_rule(spec, f=1)
     assert not caplog.records
