@@ -122,8 +122,12 @@ def further_scores(scores: dict[str, Any]) -> list[str]:
     return lines + [f"Doubt site {site}: {why}." for site, why in list(scores.get("doubted_sites", {}).items())[:10]]
 
 
+def _is_scored(summary: dict[str, Any]) -> bool:
+    return summary["accuracy"] is not None or summary["loss"] is not None
+
+
 def _privacy(summary: dict[str, Any]) -> list[str]:
-    delta, scored = f"at delta = {summary['delta']:g}", summary["accuracy"] is not None or summary["loss"] is not None
+    delta = f"at delta = {summary['delta']:g}"
     if summary["epsilon"] is None:
         lines = [
             f"The model has no epsilon: {'; '.join(summary['no_epsilon'])}.",
@@ -131,8 +135,8 @@ def _privacy(summary: dict[str, Any]) -> list[str]:
         ]
     else:
         lines = [f"Each client has spent at most epsilon = {summary['epsilon']:.3g}, {delta}."]
-    if scored:
-        return [*lines, "The score comes from held-out samples, which epsilon does not cover."]
+    if _is_scored(summary):
+        return [*lines, "Epsilon does not cover the samples that the score comes from."]
     return [*lines, "Private clients keep their scores, unless their operators pass --reveal-scores."]
 
 
@@ -143,6 +147,8 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(_pooled(summary))
     if (scored := summary.get("scored_round") or summary["rounds"]) < summary["rounds"]:
         lines.append(f"That is the score of the model of round {scored}, and not of the saved one.")
+    if summary.get("seen_before") and _is_scored(summary):
+        lines.append("That is no held-out score: the model that the run started from may have trained on those rows.")
     lines += further_scores(summary)
     if "epsilon" in summary:
         lines += _privacy(summary)

@@ -129,7 +129,7 @@ class Participant:
             # Rows whose scores leave without noise are never trained on, and no others need be held out.
             config = {**config, protocol.HOLD_OUT: self.reveals_scores}
         number, out, reply = int(config[protocol.ROUND]), torch.empty_like(values.weights)[None], Reply()
-        values = session.site.corrected(values, config) if session.site else values
+        values = session.site.corrected(values) if session.site else values
         work = values.weights, number, float(config[protocol.LEARNING_RATE]), out
         carried = session.carried(values, config)
         attack = self.attack if self.attack and self._attacks(self.attack, number, config) else None

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,7 @@ from ..experiment.run_directory import RunDirectory
 from ..tasks.model_state import ModelState
 from ..tasks.tables.schema import Schema, read_schema
 from ..tasks.tables.spelling import key
-
-log = logging.getLogger(__name__)
+from .seen_rows import SEEN_BEFORE, may_have_seen
 
 
 def take_start(plan: Plan, directory: RunDirectory) -> None:
@@ -42,12 +40,9 @@ def take_start(plan: Plan, directory: RunDirectory) -> None:
         )
     if run := run_of(path):
         _require_same_preparation(run, directory)
-    if plan.config.hold_out_rounds:
-        log.warning(
-            "If %s was trained on these sites, it has seen their held-out rows, and scores will flatter.", source
-        )
     content = load_start(plan.state, path)
-    directory.start_with(content, {"source": str(path), "sha256": hashlib.sha256(content).hexdigest()})
+    origin = {"source": str(path), "sha256": hashlib.sha256(content).hexdigest()}
+    directory.start_with(content, origin | ({SEEN_BEFORE: True} if run and may_have_seen(run, directory) else {}))
 
 
 def model_file(start_from: str) -> Path:

@@ -76,7 +76,7 @@ class RunStatistics:
             self.target = {"round": self.rounds, **self.costs}
         return self.scores
 
-    def summary(self, plan: Plan, undone: int = 0) -> dict[str, Any]:
+    def summary(self, plan: Plan) -> dict[str, Any]:
         config = plan.config
         return {
             "rounds": self.rounds,

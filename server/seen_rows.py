@@ -1,0 +1,46 @@
+"""Whether a starting model may have trained on the rows that its new run is scored on."""
+
+import re
+from pathlib import Path
+
+from ..experiment.config import Config
+from ..experiment.defaults import SITES
+from ..experiment.provenance import read_events
+from ..experiment.records import read_config, read_notes, recent_metrics
+from ..experiment.run_directory import RunDirectory
+
+SEEN_BEFORE = "seen_before"
+
+
+def seen_before(run: Path) -> dict[str, bool]:
+    """The summary's entry, as it was recorded when the run began."""
+    return {SEEN_BEFORE: True} if any(event.get(SEEN_BEFORE) for event in read_events(run)) else {}
+
+
+def may_have_seen(source: Path, directory: RunDirectory) -> bool:
+    theirs, ours = read_config(source), directory.config
+    if _origin(theirs) != _origin(ours):
+        return False
+    if seen_before(source):
+        return True
+    if _origin(ours) == SITES:
+        played = sum(record["round"] for record in recent_metrics(source, 1))
+        # A private site trains on every row, unless it reveals its scores.
+        trained_on_all = (theirs.hold_out_rounds or played) < played or theirs.privacy_noise > 0
+        return trained_on_all or theirs.data_version != ours.data_version
+    # The digest covers the rows and their split, and a file that gains a row is split afresh.
+    if read_notes(source).get("sha256") != directory.notes.get("sha256"):
+        return True
+    return not ours.natural and _validation(ours) not in (None, _validation(theirs))
+
+
+def _origin(config: Config) -> str:
+    """The file that holds the rows, or else the data set's name."""
+    name = config.dataset.partition(":")[0]
+    path = name != SITES and re.search(r"[:,]path=([^,]+)", config.dataset)
+    return str(Path(path[1]).expanduser().resolve()) if path else name
+
+
+def _validation(config: Config) -> tuple[int, float] | None:
+    """What chooses the training rows that are held out for validation."""
+    return None if config.evaluate_on == "test" else (config.seed, config.validation_share)
