@@ -168,6 +168,8 @@ def _copy_file(source: Path, destination: Path) -> None:
     if KEPT.fullmatch(source.name):
         with suppress(OSError):
             return os.link(source, destination)
+    # Private until it has the source's mode, which may guard a secret.
+    destination.touch(0o600)
     shutil.copy2(source, destination)
     # On the disk before the original is replaced.
     with destination.open("rb") as file:

@@ -72,18 +72,19 @@ class Run:
         """The trained model's tensors, for PyTorch's `load_state_dict`. A damaged file is refused."""
         return read_model(self.directory)
 
-    def predict(self, table: "DataFrame | str | os.PathLike[str]", *, model: Any = None) -> "DataFrame":
+    def predict(self, table: "DataFrame | str | os.PathLike[str]", *, model: Any = None, **options: Any) -> "DataFrame":
         """For each row of a table, a `prediction` and a `probability_CLASS` for each class.
 
         A loaded run that has a model of its own needs `model`: the module, a function that returns it, or that
         function's name as `module:function`. No code is imported just because the run's files name it.
+        `options` say how the table is written, as they do after a file's name: `dates="day-first"`.
         """
         from .prediction import Predictor
 
         predictor = Predictor(self.directory, self._model if model is None else model)
-        return (
-            predictor.of_file(os.fspath(table)) if isinstance(table, str | os.PathLike) else predictor.of_frame(table)
-        )
+        if isinstance(table, str | os.PathLike):
+            return predictor.of_file(os.fspath(table), **options)
+        return predictor.of_frame(table, **options)
 
     def plot(self) -> "Figure":
         """Accuracy and loss by round, as a pyplot figure."""

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ import torch
 from pandas import DataFrame
 from torch import nn
 
-from ..common.errors import InputError, excerpt
+from ..common.errors import InputError, excerpt, unknown
 from ..common.user_code import resolve
 from ..experiment.model_file import read_model
 from ..experiment.provenance import read_stages
-from ..experiment.records import DATA, MODEL, SCHEMA, read_config, read_notes
+from ..experiment.records import CONFIG, DATA, MODEL, SCHEMA, read_config, read_notes
+from ..experiment.sources import predates
 from ..tasks import DATASETS, Sites
 from ..tasks.calling import PlainOutputs, outputs_hook
 from ..tasks.models import REFERENCE_MODEL
@@ -99,9 +101,9 @@ class Predictor:
             f"If you trust it, name it yourself, {_NAMING}"
         )
 
-    def of_file(self, source: str | Path, keep: Sequence[str] = ()) -> DataFrame:
+    def of_file(self, source: str | Path, keep: Sequence[str] = (), **given: Any) -> DataFrame:
         """Every cell as text or a number. The `keep` columns are copied to the front."""
-        options = options_of(source)
+        options = self._as_trained(_with(options_of(source), given))
         if self.kept:
             table = TableFile.read(options, schema=self.kept, empty_rows=True)
         else:
@@ -113,11 +115,17 @@ class Predictor:
             raise InputError(f"cannot keep the column {name!r}, since the predictions have one of that name")
         return pandas.concat([DataFrame(kept, index=result.index), result], axis=1)
 
-    def of_frame(self, frame: DataFrame) -> DataFrame:
+    def of_frame(self, frame: DataFrame, **options: Any) -> DataFrame:
         if not isinstance(frame, DataFrame):
             raise InputError(f"predict takes a DataFrame or the name of a file, not a {type(frame).__name__}")
-        table = TableFile.of_frame(frame, FileOptions(path="the DataFrame"), self.kept)
+        table = TableFile.of_frame(
+            frame, self._as_trained(_with(FileOptions(path="the DataFrame"), options)), self.kept
+        )
         return self._predict(table, typed=True).set_axis(frame.index)
+
+    def _as_trained(self, options: FileOptions) -> FileOptions:
+        """A run of an earlier release reads cells as that release did."""
+        return replace(options, reading=1) if predates(self.run / CONFIG) else options
 
     def _predict(self, table: TableFile, typed: bool = False) -> DataFrame:
         schema = table.schema or self.schema(table)
@@ -136,6 +144,13 @@ class Predictor:
         shares = DataFrame(outputs.softmax(dim=1).numpy(), columns=[f"probability_{text}" for text in label.classes])
         shares.insert(0, PREDICTION, classes[outputs.argmax(dim=1).numpy()])
         return shares
+
+
+def _with(options: FileOptions, given: dict[str, Any]) -> FileOptions:
+    known = options.parameters().keys() - {"path"}
+    for name in given.keys() - known:
+        raise unknown("option", name, known)
+    return replace(options, **given)
 
 
 def _built(factory: Callable[[], nn.Module] | str) -> nn.Module:

@@ -49,7 +49,7 @@ def test_predictions_give_the_runs_own_score(table, hedgerow):
 def test_every_row_of_a_short_file_gets_its_prediction(table, hedgerow):
     run = api.run(dataset="t.csv:ignore=cost", out="run", **QUICK)
     Path("new.csv").write_text('ward,pay,seen,note\nnorth,"4,100",2024-06-01,=1+1\n,,,\nWest,900,2024-01-09,\n')
-    assert "'West' is not among" in hedgerow("predict run new.csv --out out.csv --keep note")
+    assert "'West' is not among" in hedgerow("predict run new.csv:decimal=point --out out.csv --keep note")
     typed = {"Ward": ["North", None, None], "Pay": [4100, None, 900], "Seen": ["1 June 2024", None, "9 Jan 2024"]}
     found = pandas.read_csv("out.csv")
     pandas.testing.assert_frame_equal(found.drop(columns="note"), run.predict(pandas.DataFrame(typed)))
@@ -102,6 +102,15 @@ def test_onnx_runtime_gives_the_same_predictions(table, hedgerow, parameters):
     assert prediction.tolist() == pytest.approx(expected["prediction"].tolist())
     assert np.allclose(chances[0] if chances else np.empty((150, 0)), expected.iloc[:, 1:].to_numpy(float), atol=1e-5)
     assert b"site-packages" not in Path("model.onnx").read_bytes()
+
+
+def test_options_say_how_a_frame_is_written(table):
+    run = api.run(dataset="t.csv:ignore=cost", out="run", **QUICK)
+    row = pandas.DataFrame({"Pay": [3000], "Ward": ["North"], "Seen": ["02/11/2024"]})
+    for order, day in (("day-first", "2024-11-02"), ("month-first", "2024-02-11")):
+        assert run.predict(row, dates=order).equals(run.predict(row.assign(Seen=day)))
+    with pytest.raises(api.InputError, match="did you mean 'dates'"):
+        run.predict(row, date="day-first")
 
 
 TELLTALE = "from pathlib import Path\nfrom torch import nn\nPath('imported').touch()\nmake = lambda: nn.Linear(4, 2)\n"
