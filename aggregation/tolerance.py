@@ -17,6 +17,8 @@ def assumed_attackers(rule: Rule, clients: int) -> int:
     It is the largest that leaves the rule enough replies when all f stay silent, which is under a third. A federation
     too small for that still withstands one attacker if it can, and then needs nearly every reply.
     """
+    if rule.linear:
+        return 0
     for f in range((clients - 1) // 3, 0, -1):
         if rule.fewest_clients(f) <= clients - f:
             return f
@@ -25,9 +27,9 @@ def assumed_attackers(rule: Rule, clients: int) -> int:
 
 def describe_choice(rule: Rule, clients: int, quorum: int) -> str:
     """What to tell the operator about a rule whose f came from `assumed_attackers`."""
-    last, count = rule.parts[-1], f"{clients} client{'s' * (clients != 1)}"
-    if last.linear or not last.robust:
-        return f"This federation has no defence: one client can steer {rule.name}."
+    count = f"{clients} client{'s' * (clients != 1)}"
+    if not rule.robust:
+        return f"This federation has no defence: a few clients can steer {rule.name}."
     if not rule.f:
         return (
             f"This federation has no defence: {rule.name} needs {max(rule.fewest_clients(1), 3)} clients in a round "
@@ -40,5 +42,4 @@ def describe_choice(rule: Rule, clients: int, quorum: int) -> str:
 
 
 def defends(rule: Rule) -> bool:
-    last = rule.parts[-1]
-    return bool(rule.f) and last.robust and not last.linear
+    return bool(rule.f) and rule.robust

@@ -34,13 +34,12 @@ class Scaffold(Algorithm):
         work.memory.copy_(correction - update / (work.steps * work.rate))
 
     def broadcast(self, memories: Collection[Tensor], plan: Plan) -> Tensor:
-        seen, config = len(memories), plan.config
-        trim = min(-(-(plan.rule.f or 0) * seen // config.per_round), (seen - 1) // 2)
+        seen, config, f = len(memories), plan.config, plan.rule.f or 0
+        # The attackers may all be among the first few to have trained.
+        trim = min(max(f, -(-f * seen // config.per_round)), (seen - 1) // 2)
         # Those who have never trained count as zero.
         return middle_mean(torch.stack(list(memories)), trim) * (seen / config.clients)
 
     def check(self, config: Config, deployed: bool) -> None:
         if config.weighted:
             raise InputError(f"{self.name}'s control variates count every client alike; set weighted = false")
-        if deployed and config.f is None and config.attack == "none":
-            raise InputError(f"{self.name} must know how many control variates to distrust; set f")

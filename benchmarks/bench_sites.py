@@ -1,8 +1,9 @@
-"""Four sites with skewed classes, as real processes, beside scikit-learn's logistic regression on their pooled rows.
+"""Four unlike sites, as real processes, beside scikit-learn's logistic regression on their pooled rows.
 
-    python benchmarks/bench_sites.py penguins.csv species --seeds 2
+    python benchmarks/bench_sites.py penguins.csv species [--by body_mass_g]
 
-A quarter of the rows is kept for the test. Each class of the rest is dealt out by a draw from Dir(0.5).
+A quarter of the rows is kept for the test. Each class of the rest is dealt out by a draw from Dir(0.5). With --by, the
+rows are instead sorted by that column and cut into four unequal parts, so the sites differ in their features too.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 SITES, ALPHA = 4, 0.5
+CUTS = (0.35, 0.6, 0.85)
 ATTACK = "ipm:epsilon=100"
 
 
@@ -63,7 +65,7 @@ def federate(folder: Path, name: str, attacked: bool) -> tuple[pandas.Series, fl
     clients = [f"client --server {address} --threads 1 --id {k + attacked} --data {k}.csv" for k in range(SITES)]
     if attacked:
         # The attacker is shown the honest updates, and sends a hundred times their mean, reversed.
-        server += f" --strategy median --attack {ATTACK} --byzantine 1"
+        server += f" --attack {ATTACK} --byzantine 1"
         clients.append(f"client --server {address} --threads 1 --id 0 --data attacker.csv --attack {ATTACK}")
     hedgerow(folder, server, *clients)
     hedgerow(folder, f"predict {name} test.csv --out {name}.csv")
@@ -71,10 +73,12 @@ def federate(folder: Path, name: str, attacked: bool) -> tuple[pandas.Series, fl
     return pandas.read_csv(folder / f"{name}.csv")["prediction"], reported
 
 
-def measure(table: pandas.DataFrame, label: str, seed: int, folder: Path) -> str:
+def measure(table: pandas.DataFrame, label: str, by: str | None, seed: int, folder: Path) -> str:
     table = table.sample(frac=1, random_state=seed, ignore_index=True)
     test, train = table[: len(table) // 4], table[len(table) // 4 :]
-    parts = dict(list(train.groupby(owners(train[label], np.random.default_rng(seed)))))
+    places = train[by].rank(method="first", pct=True, na_option="top") if by else None
+    owner = owners(train[label], np.random.default_rng(seed)) if places is None else np.searchsorted(CUTS, places)
+    parts = dict(list(train.groupby(owner)))
     for name, rows in {**parts, "attacker": train[::4], "test": test, "train": train}.items():
         rows.to_csv(folder / f"{name}.csv", index=False)
     hedgerow(folder, f"schema train.csv:label={label} --out schema.json")
@@ -89,13 +93,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
     parser.add_argument("label")
+    parser.add_argument("--by", metavar="COLUMN")
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     print("| Table | Seed | Pooled | Sites | Reported | Attacked | Reported |")
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as scratch:
             labelled = pandas.read_csv(options.table).dropna(subset=options.label)
-            print(
-                f"| {options.table.stem} | {seed} | {measure(labelled, options.label, seed, Path(scratch))} |",
-                flush=True,
-            )
+            cells = measure(labelled, options.label, options.by, seed, Path(scratch))
+            print(f"| {options.table.stem} | {seed} | {cells} |", flush=True)

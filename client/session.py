@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from ..algorithms import make_algorithm
+from ..attacks.attack import seed_attack
 from ..common import protocol
 from ..common.errors import InputError, excerpt
 from ..common.tensors import unpack, vector_of
 from ..evaluation.metrics import metrics_of
+from ..experiment.shares import dataset_of
 from ..experiment.trusted_rows import ClientSettings
-from ..tasks import DATASETS, Samples, Sites
+from ..tasks import Samples, Sites
 from ..tasks.model_state import ModelState, Values
 from ..tasks.models import REFERENCE_MODEL, build
 from ..tasks.tables.sites import SiteTable, UnfitError
@@ -42,11 +44,11 @@ class Session:
                 )
         if owner.client >= settings.clients:
             raise InputError(f"client {owner.client} is not among this run's {settings.clients} clients")
-        self.algorithm, self.dataset = make_algorithm(settings.algorithm), DATASETS.build(settings.dataset)
+        self.algorithm, self.dataset = make_algorithm(settings.algorithm), dataset_of(settings)
         if self.dataset.is_private:
             if not owner.own_dataset:
                 raise InputError("the server trains on a data set of its own; give this client its copy with --dataset")
-            self.dataset = DATASETS.build(owner.own_dataset)
+            self.dataset = dataset_of(settings, owner.own_dataset)
         if isinstance(self.dataset, Sites) and not isinstance(owner.data_file, SiteTable):
             raise UnfitError("the server has a schema, so this client needs its own table, with --data FILE.csv")
         warn_if_emulated(settings.precision, owner.device)
@@ -54,13 +56,16 @@ class Session:
         if owner.data_file:
             samples = owner.data_file.fitted_to(self.dataset)[0]
         else:
-            samples = training_shard(self.dataset, settings, owner.client, owner.user, settings.withheld)
+            samples = training_shard(
+                self.dataset, settings, owner.client, owner.user, settings.withheld, settings.every_class
+            )
         self.samples, self.site = samples.to(owner.device), None
-        if isinstance(self.dataset, Sites):
+        if isinstance(self.dataset, Sites) and isinstance(owner.data_file, SiteTable):
             self.settings = covering(settings, len(samples.labels))
-            self.site = Site(settings, self.state, samples, self.dataset.class_count)
+            self.site = Site(settings, self.state, self.samples, owner.data_file.held_out, self.dataset.class_count)
         self.metrics = metrics_of(settings.metrics, self.dataset)
         self._clients: dict[bool, Client] = {}
+        seed_attack(owner.attack, settings.seed)
         self.client(attacking=owner.attack is not None)
 
     def client(self, *, attacking: bool) -> Client:

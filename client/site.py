@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from ..common import protocol
-from ..common.errors import InputError
-from ..common.tensors import vector_of
 from ..experiment.config import Training
 from ..tasks import Samples
 from ..tasks.model_state import ModelState, Values
-from ..tasks.tables.sites import held_out
 from .client import Client
 
 log = logging.getLogger(__name__)
 
-# The site's class shares are mixed with this much of the federation's, so that a class that it lacks still counts.
+# The site's class shares are mixed with this much of the predicted ones, so that a class that it lacks still counts.
 _SMOOTHING = 0.05
 
 
@@ -32,38 +29,33 @@ def covering(settings: Training, rows: int) -> Training:
 
 
 class Site:
-    def __init__(self, settings: Training, state: ModelState, samples: Samples, classes: int) -> None:
-        """`samples` are on the host."""
-        self.held_out, self.counts, self.bias = held_out(samples), None, None
-        # Class counts would leave without noise.
-        if settings.skew_correction and not settings.privacy_noise and 1 < classes <= protocol.MAX_COUNTED_CLASSES:
-            self.counts = samples.labels.bincount(minlength=classes)
-            self.bias = _output_bias(state, samples.inputs[[0, -1]].to(state.device), classes)
-
-    @property
-    def report(self) -> dict[str, int]:
-        counts = [] if self.counts is None else self.counts.tolist()
-        return {protocol.CLASS_COUNT.format(number): count for number, count in enumerate(counts)}
+    def __init__(
+        self, settings: Training, state: ModelState, samples: Samples, held_out: np.ndarray, classes: int
+    ) -> None:
+        self.state, self.held_out, self.bias = state, held_out, None
+        if settings.skew_correction and classes > 1:
+            self.bias = _output_bias(state, samples.inputs[[0, -1]], classes)
+            self.trained_on = samples.take(np.flatnonzero(~held_out))
+            self.shares = self.trained_on.labels.bincount(minlength=classes) / len(self.trained_on.labels)
 
     def seat(self, client: Client, config: Mapping[str, Any]) -> None:
         rows = ~self.held_out if config.get(protocol.HOLD_OUT) else np.ones_like(self.held_out)
         if rows.sum() != len(client.shards[0].rows):
             client.seat({client.shards[0].client: np.flatnonzero(rows)})
 
-    def corrected(self, values: Values, config: Mapping[str, Any]) -> Values:
-        """The model to train from: its logits are moved by log(this site's share of a class / the federation's).
+    @torch.no_grad()
+    def corrected(self, values: Values) -> Values:
+        """The model to train from: its logits are moved by log(this site's share of a class / its predicted share).
 
-        The model then fits this site's mix of classes already, and training has no reason to pull it towards that mix
-        (logit adjustment; Menon et al., 2021). An update is a difference, so the move itself is never sent.
+        The model then nearly fits this site's mix of classes, and training has little reason to pull it towards that
+        mix (logit adjustment; Menon et al., 2021). An update is a difference, so the move itself is never sent.
         """
-        if self.counts is None or self.bias is None or protocol.CLASS_SHARES not in config:
+        if self.bias is None:
             return values
-        pooled = vector_of(config[protocol.CLASS_SHARES], len(self.counts), torch.device("cpu"))
-        if pooled is None or not ((pooled > 1e-20) & (pooled <= 1)).all():
-            raise InputError("the server's class shares do not fit the schema")
-        weights = values.weights.clone()
-        ratios = self.counts / self.counts.sum() / pooled
-        weights[self.bias] += ((1 - _SMOOTHING) * ratios + _SMOOTHING).log().to(weights.device)
+        model, weights = self.state.load(values).eval(), values.weights.clone()
+        sums = [model(inputs.clone()).softmax(dim=1).sum(dim=0) for inputs in self.trained_on.inputs.split(4096)]
+        predicted = (torch.stack(sums).sum(dim=0) / len(self.trained_on.labels)).clamp_min(1e-9)
+        weights[self.bias] += ((1 - _SMOOTHING) * self.shares / predicted + _SMOOTHING).log()
         return values._replace(weights=weights)
 
 

@@ -41,11 +41,8 @@ ATTACKING = "attacking"
 ATTACK_MEMORY = "attack-memory"
 ATTACHMENTS = (STATISTICS, MEMORY, ATTACK_MEMORY)
 
-# For sites with tables: whether to keep the held-out rows out of training; a site's rows of a class; everyone's shares.
+# For sites with tables: whether to keep the held-out rows out of training.
 HOLD_OUT = "hold-out"
-CLASS_COUNT = "class-{}"
-CLASS_SHARES = "class-shares"
-MAX_COUNTED_CLASSES = 50
 # A digest of how the server turned its own copy of a table into features and classes.
 PREPARATION = "preparation"
 

@@ -9,6 +9,7 @@ from ..common.spec import with_name_key
 NATURAL = "natural"
 SITES = "sites"
 OWN_DATA = ("csv", "npz", "images", "torch")
+_BENCHMARKS = ("digits", "mnist", "cifar10", "cifar100", "torchvision")
 
 _EVERY_USER = {"partition": NATURAL, "clients": 0, "weighted": True}
 _LEAF = _EVERY_USER | {"clients_per_round": 10, "local_epochs": 1, "batch_size": 10}
@@ -54,13 +55,11 @@ def _for_sites(given: Mapping[str, Any], classifies: bool) -> dict[str, Any]:
         "evaluation": "clients",
         "strategy": "centered-clipping:tau=auto",
         "weighted": True,
-        "skew_correction": classifies,
         "local_steps": 10,
         "learning_rate": 0.5 if tuned else 0.1,
         # Squared error has no bound on its gradient, and correlated columns would make it diverge.
         "gradient_limit": 0 if classifies else 1,
         "decay_after": sorted({rounds * tenths // 10 for tenths in (5, 7, 9)} - {0}),
-        "hold_out_rounds": max(rounds * 4 // 5, 1),
     }
 
 
@@ -71,12 +70,13 @@ def defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults = _for_sites(given, '"classes":' in parameters) if name == SITES else defaults
     partition = str(given.get("partition", defaults.get("partition"))).strip().lower()
     defaults = defaults | {"clients": 0 if partition == NATURAL else 20}
+    if name.strip() not in (*_BENCHMARKS, *_BY_DATASET, "") and "byzantine" not in given:
+        # The user's own data trains a model for use, and simulated attackers would take rows from it.
+        defaults["attack"] = "none"
     defaults |= _BY_ALGORITHM.get(str(given.get("algorithm")).partition(":")[0].strip().lower(), {})
     if str(given.get("privacy_noise", "")).strip("0. "):
-        defaults |= {"weighted": False} | ({"skew_correction": False, "hold_out_rounds": None} if name == SITES else {})
+        defaults |= {"weighted": False}
     if str(given.get("optimiser")).partition(":")[0].strip().lower() in ("adam", "adamw"):
         # An Adam step is about as long as the rate in every coordinate. A site's linear model needs long ones.
         defaults["learning_rate"] = 0.01 if name == SITES and given.get("model", "reference") == "reference" else 0.001
-    if "balanced" in str(given.get("class_weights")).lower():
-        defaults["skew_correction"] = False
     return defaults | ({"local_epochs": 0} if "local_steps" in given else {})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..aggregation.tolerance import majority
 from ..attacks import Attack
 from ..attacks.adversary import Adversary
 from ..common.layout import Layout
@@ -50,7 +51,7 @@ class Plan:
 
     @property
     def quorum(self) -> int:
-        return self.config.quorum or self.config.per_round // 2 + 1
+        return self.config.quorum or majority(self.config.per_round)
 
     @property
     def withheld(self) -> int:
@@ -60,4 +61,5 @@ class Plan:
 
     def training_data(self) -> Shares:
         samples, rows = training_shares(self.dataset, self.config)
-        return Shares(samples, remaining_rows(rows, self.withheld, self.config.seed))
+        labels = samples.labels if self.rule.needs_every_class else None
+        return Shares(samples, remaining_rows(rows, self.withheld, self.config.seed, labels))

@@ -45,7 +45,13 @@ class Checkpointer(Observer):
             directory.write_model(self.solver.model_tensors())
             log.info("restored %s from the checkpoint", directory.path / MODEL)
         elif checkpoint := directory.checkpoint:
-            if checkpoint.incomplete and not self.plan.deployed:
+            if checkpoint.incomplete and self.plan.deployed:
+                raise InputError(
+                    f"cannot resume {directory.path}: {checkpoint.incomplete} keeps a memory that the checkpoint "
+                    "lacks, because it has no state() and restore(). Add those methods, and begin a new run from this "
+                    f"model with --start-from {directory.path}"
+                )
+            if checkpoint.incomplete:
                 log.warning(
                     "The checkpoint lacks what %s remembers, so the run replays from round 1.", checkpoint.incomplete
                 )

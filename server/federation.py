@@ -1,24 +1,24 @@
 """Clients behind a Flower Grid."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Collection
-from functools import partial
 
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
-from ..aggregation.tolerance import fewest_replies
+from ..aggregation.tolerance import fewest_replies, majority
 from ..aggregation.updates import Updates
 from ..common import protocol
 from ..common.errors import HedgerowError, excerpt, listing
 from ..experiment.heartbeat import Presence
 from ..flower.screening import Answer, read_each, read_metrics
+from ..tasks import Sites
 from ..tasks.model_state import Values
 from . import stragglers
 from .constants import ConstantsGrid
 from .loop import RoundLoop
-from .reception import reception_for
 from .relay import RelayGrid, query
 from .requests import briefing, extended, request, screen_updates
 from .rounds import Assignment
@@ -47,44 +47,58 @@ class GridFederation:
         self.expected = self.everyone if expected is None else expected
         self.timeout = config.round_timeout
         self.stragglers = stragglers.Stragglers(self.timeout)
-        self.reception = reception_for(self.plan)
+        self.own_tables = isinstance(self.plan.dataset, Sites)
         self._greeted: set[int] = set()
         self._failures: dict[int, str] = {}
         self._transport, self._seen, self._waiting = grid, set[int](), True
 
     def prepare(self) -> None:
         wanted = max(len(self.expected), self.fewest_replies)
-        present = self.reception.admit(partial(self._wait_for, wanted), self._present, self._greet)
-        failures = [failure for _, failure in sorted(self._failures.items())]
-        if len(present) - len(failures) < self.fewest_replies:
-            raise HedgerowError(f"{len(failures)} of {len(present)} clients cannot train; {failures[0]}")
-        self.reception.begin(failures)
+        if self.own_tables:
+            # Each site hears at once whether its table fits.
+            present = self._wait_for(wanted, self._greet_sites)
+        else:
+            # Greeted together, the clients load the data set side by side.
+            self._greet(present := self._wait_for(wanted, self._present))
+        if len(present - self._failures.keys()) < self.fewest_replies:
+            first = self._failures[min(self._failures)]
+            raise HedgerowError(f"{len(self._failures)} of {len(present)} clients cannot train; {first}")
 
     def _present(self) -> set[int]:
         self._seen = set(self.grid.get_node_ids())
         return set(self._seen)
 
-    def _greet(self, present: set[int]) -> set[int]:
-        """Send newcomers the settings. Returns those present, and those that came and could not train."""
+    def _greet_sites(self) -> set[int]:
+        """The sites that the start need not wait for. It waits for a few that must mend their tables for a round."""
+        self._greet(present := self._present())
+        ready = present - self._failures.keys()
+        if majority(len(self.expected)) <= len(ready) < self.fewest_replies:
+            # One may have left and come back mended since the last look.
+            self._greeted = ready
+            return ready
+        return present | self._failures.keys()
+
+    def _greet(self, present: set[int]) -> None:
+        """Send newcomers the settings."""
         newcomers, self._greeted = sorted(present - self._greeted), present
         requests = dict.fromkeys(newcomers, query(briefing(self.plan)))
         answers = self.grid.exchange(protocol.QUERY, requests, self.timeout) if newcomers else {}
         for client in newcomers:
-            self._failures.pop(client, None)
+            earlier = self._failures.pop(client, None)
             if not isinstance(answer := answers.get(client), RecordDict):
                 reason = excerpt(getattr(answer, "reason", "no reply"), 500)
                 self._failures[client] = f"client {client} is not ready: {reason}"
-                self.reception.not_ready(self._failures[client])
-        self.reception.hear(answers)
-        return present | self._failures.keys()
+                if self._failures[client] != earlier:
+                    log.warning("%s", self._failures[client])
 
     def gather(self, assignment: Assignment) -> Updates:
-        present = (connected := self._wait_for(self.fewest_replies, self._present)) & set(assignment.clients)
+        present = self._wait_for(self.fewest_replies, self._present) & set(assignment.clients)
         resting = self.stragglers.resting(present, self.fewest_replies)
         asked, wiretap = sorted(present - resting), Wiretap(self.grid, self.plan, assignment)
-        wiretap.request = extended(wiretap.request, self.reception.terms(assignment.round, connected))
+        if self.own_tables:
+            holds_out = assignment.round <= (self.plan.config.hold_out_rounds or math.inf)
+            wiretap.request = extended(wiretap.request, {protocol.HOLD_OUT: holds_out})
         self.plan.adversary.direct(wiretap, assignment.round, asked, assignment.rule, assignment.values.weights)
-        self.reception.hear(wiretap.answers)
         updates = screen_updates(
             self._noted(asked, wiretap.answers), self.plan, assignment.values.weights, consume=True
         )
@@ -100,6 +114,11 @@ class GridFederation:
         requests = dict.fromkeys(asked, request(self.plan, round_number, values))
         answers = self._noted(asked, self.grid.exchange(protocol.EVALUATE, requests, self.timeout))
         reports, _ = read_each(answers, read_metrics)
+        if len(reports) < self.fewest_replies and round_number == self.plan.config.rounds:
+            # No later evaluation can make up for this one, so a passing fault gets a second chance.
+            again = {client: requests[client] for client in asked if answers[client] and client not in reports}
+            answers = self._noted(again, self.grid.exchange(protocol.EVALUATE, again, self.timeout))
+            reports |= read_each(answers, read_metrics)[0]
         return reports if len(reports) >= self.fewest_replies else {}
 
     def presence(self) -> Presence:
@@ -117,13 +136,14 @@ class GridFederation:
     def _wait_for(self, wanted: int, arrived: Callable[[], set[int]]) -> set[int]:
         """Wait for `wanted` clients. At the deadline, go on if there are enough for a round."""
         limit, needed = self.plan.config.join_timeout, self.fewest_replies
-        started = reminded = time.monotonic()
+        started = reminded = looked = time.monotonic()
         while len(present := arrived()) < wanted:
             self._waiting = True
             self.signals.check()
             self.while_waiting()
             missing = listing(self.everyone - present)
-            if time.monotonic() - started > limit:
+            # A hung client can hold up a look, so only one that began after the deadline has seen everyone in time.
+            if looked - started > limit:
                 if len(present) < needed:
                     raise HedgerowError(
                         f"after {limit:g} s only {len(present)} clients are connected, and a round needs {needed}; "
@@ -133,7 +153,8 @@ class GridFederation:
                 break
             if time.monotonic() - reminded > _REMINDER_SECONDS and self._present() <= present:
                 reminded = time.monotonic()
-                log.info("waiting %.0f s more for clients %s", limit - (reminded - started), missing)
+                log.info("waiting %.0f s more for clients %s", max(limit - (reminded - started), 0), missing)
             time.sleep(0.05)
+            looked = time.monotonic()
         self._waiting = False
         return present

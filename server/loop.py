@@ -15,17 +15,18 @@ from ..algorithms import Algorithm, make_algorithm
 from ..common.errors import HedgerowError
 from ..experiment.config import Config
 from ..experiment.plan import Plan
-from ..experiment.provenance import rounds_undone
 from ..experiment.run_directory import RunDirectory, open_run
 from ..experiment.stored_attacks import keep_released_attack
 from ..experiment.stored_tables import as_first_read
 from ..observers import Callback, Observer, RecordWriter, make_observers
 from .checkpointing import Checkpointer
 from .planning import make_plan
+from .privacy import PrivacyAccount
 from .pulse import Pulse
 from .rounds import FederatedRounds, Federation
-from .site_scores import combined
-from .sites import on_unseen_rows
+from .secret_seed import keep_secret, secret_for
+from .seen_rows import seen_before
+from .site_scores import combined, on_unseen_rows
 from .starting_model import take_start
 from .stopping import Stopped, StopSignals
 
@@ -44,6 +45,7 @@ class RoundLoop:
         self.evaluator = algorithm.evaluator(plan, directory) if plan.config.evaluation == "server" else None
         self.checkpointer = Checkpointer(solver=self.solver, directory=directory)
         self.statistics = self.checkpointer.resume()
+        self.privacy = PrivacyAccount(plan, directory)
         self.pulse = Pulse(directory.path, plan.config, self.statistics)
         # A round is on disk before anyone hears of it, and is checkpointed only once all have.
         others = make_observers(plan.config.observers)
@@ -73,8 +75,9 @@ class RoundLoop:
                 federation.prepare()
             for observer in self.observers:
                 observer.begin(self.plan, self.directory)
+            keep_secret(self.plan, self.directory.path)
             yield
-            summary = self.statistics.summary(self.plan, rounds_undone(self.directory.path))
+            summary = self.statistics.summary(self.plan) | self.privacy.summary() | seen_before(self.directory.path)
             # The summary marks the run as finished, so it is written last.
             for observer in reversed(self.observers):
                 observer.end(summary)
@@ -82,10 +85,11 @@ class RoundLoop:
     def play_round(self, federation: Federation, seconds_ahead: float = 0.0) -> None:
         """`seconds_ahead` were spent on this round before the call."""
         number, started = self.statistics.rounds + 1, time.perf_counter() - seconds_ahead
+        self.privacy.spend()
         played = self.solver.play(number, federation, self._abandonable)
         record = self.statistics.count(self.plan, played, time.perf_counter() - started)
-        if self.plan.config.evaluates(number) or self.finished:
-            record |= self.statistics.note(self.plan, self._evaluate(number, federation))
+        if (self.plan.config.evaluates(number) or self.finished) and (scores := self._evaluate(number, federation)):
+            record |= self.statistics.note(self.plan, scores)
         for observer in self.observers:
             observer.on_round(record)
 
@@ -99,15 +103,18 @@ class RoundLoop:
             raise
 
     def _evaluate(self, number: int, federation: Federation) -> dict[str, Any]:
+        """Nothing if too few clients gave a score. The last one then stands, and says which round it is from."""
         if self.evaluator and not self.plan.config.natural:
             return self.evaluator.evaluate(self.solver.values, number)
         # This can be slow. The round is not recorded yet, so a stop here resumes from the last checkpoint.
         with self.signals.welcome():
             if self.evaluator:
                 return self.evaluator.evaluate(self.solver.values, number)
-            scores = combined(federation.evaluate(number, self.solver.values), self.plan)
+            if not (reports := federation.evaluate(number, self.solver.values)):
+                return {}
+        scores = combined(reports, self.plan) | {"scored_round": number}
         last_held_out = self.plan.config.hold_out_rounds
-        return on_unseen_rows(scores, self.statistics.scores, number, last_held_out) if last_held_out else scores
+        return on_unseen_rows(scores, self.statistics.scores, last_held_out) if last_held_out else scores
 
 
 def _announce_schedule(algorithm: Algorithm, config: Config, directory: RunDirectory) -> None:
@@ -141,7 +148,8 @@ def round_loop(
     """A checked plan and a held run directory, ready for a federation. Runs in one process share their `signals`."""
     if config.threads:
         torch.set_num_threads(config.threads)
-    plan = make_plan(as_first_read(config, out) if resume else config, deployed=deployed)
+    secret = secret_for(config, out if resume else None) if deployed else None
+    plan = make_plan(as_first_read(config, out) if resume else config, deployed=deployed, secret=secret)
     notes, schema = plan.dataset.notes(), plan.dataset.schema_text()
     listening = nullcontext(signals) if signals else StopSignals()
     with open_run(out, plan.config, notes, resume=resume, schema=schema) as directory, listening as signals:

@@ -3,10 +3,12 @@
 import logging
 from functools import partial
 
+from ..aggregation.tolerance import assumed_attackers, defends, describe_choice, majority
 from ..algorithms import make_algorithm
 from ..algorithms.privacy import check_privacy
 from ..attacks import Scene, make_attack
 from ..attacks.adversary import Adversary
+from ..attacks.attack import seed_attack
 from ..common.devices import choose_device
 from ..common.errors import InputError
 from ..common.user_code import load_plugins
@@ -14,12 +16,11 @@ from ..evaluation.metrics import metrics_of
 from ..experiment.config import Config
 from ..experiment.participation import attackers_of, chance_of_more, likely_most
 from ..experiment.plan import Plan
-from ..experiment.shares import seated_users
-from ..numerics.privacy import epsilon
+from ..experiment.shares import dataset_of, seated_users
 from ..observers import make_observers
 from ..strategies import Rule, make_rule
 from ..strategies.chain import build_rule
-from ..tasks import DATASETS, PARTITIONS, Sites
+from ..tasks import PARTITIONS, Sites
 from ..tasks.model_state import ModelState
 from ..tasks.models import build
 from ..training.losses import training_objective
@@ -31,10 +32,14 @@ log = logging.getLogger(__name__)
 MAX_NETWORK_CLIENTS = 100_000
 
 
-def make_plan(config: Config, *, deployed: bool = False) -> Plan:
-    """`deployed` is a server for clients that it did not start: with no attack set, it cannot assume that f = 0."""
+def make_plan(config: Config, *, deployed: bool = False, secret: int | None = None) -> Plan:
+    """`deployed` is a server for clients that it did not start: with no attack set, it cannot assume that f = 0.
+
+    The rule draws from the `secret` if there is one, and otherwise from the run's seed.
+    """
     load_plugins(config.plugins)
-    dataset, attack = DATASETS.build(config.dataset), make_attack(config.attack)
+    dataset, attack = dataset_of(config), make_attack(config.attack)
+    seed_attack(attack, config.seed)
     # Names are checked before any data is prepared.
     PARTITIONS.build(config.partition)
     build_rule(config.strategy, f=0)
@@ -56,20 +61,13 @@ def make_plan(config: Config, *, deployed: bool = False) -> Plan:
     attackers = attackers_of(config)
     _check_counts(config, config.byzantine if config.same_f else len(attackers))
     expected = config.byzantine if config.same_f else None if deployed and not attack else len(attackers)
-    rule = _rule(config, expected)
+    rule = _rule(config, expected, config.seed if secret is None else secret)
     if config.trusted_data and not rule.trusted_samples:
         log.warning("%s uses no samples on the server, so trusted_data has no effect.", rule.name)
     state = ModelState(build(config.model, dataset, config.seed), dataset, device)
     check_privacy(config, algorithm, state.layout)
-    if config.privacy_noise:
-        if config.weighted or config.skew_correction:
-            raise InputError("private clients withhold their sample counts; set weighted and skew_correction to false")
-        if 0 < (config.hold_out_rounds or 0) < config.rounds:
-            raise InputError(
-                "scores have no noise, so private sites must never train on those rows; unset hold_out_rounds"
-            )
-        spent = epsilon(config.privacy_noise, config.rounds, config.privacy_delta)
-        log.info("Each client will spend at most epsilon = %.3g, at delta = %g.", spent, config.privacy_delta)
+    if config.privacy_noise and config.weighted:
+        raise InputError("private clients withhold their sample counts; set weighted to false")
     training_objective(config, dataset)
     metrics_of(config.metrics, dataset)
     attack = attack if attackers else None
@@ -102,14 +100,21 @@ def _check_counts(config: Config, attackers: int) -> None:
         raise InputError(f"{config.engine} serves at most {MAX_NETWORK_CLIENTS:,} clients; set clients or users")
 
 
-def _rule(config: Config, attackers: int | None) -> Rule:
-    f = config.f
-    if f is None and attackers is not None:
-        f, probe = likely_most(config, attackers), build_rule(config.strategy, 0)
+def _rule(config: Config, attackers: int | None, seed: int) -> Rule:
+    """`attackers` is None where nobody knows how many there are."""
+    f, probe = config.f, build_rule(config.strategy, 0)
+    chooses = f is None and attackers is None and build_rule(config.strategy, 1).f != probe.f
+    if chooses:
+        f = assumed_attackers(probe, config.per_round)
+    elif f is None and attackers is not None:
+        f = likely_most(config, attackers)
         while f and config.per_round < min(config.clients, probe.fewest_clients(f)):
             f -= 1
-    rule = make_rule(config.strategy, f, config.seed)
+    rule = make_rule(config.strategy, f, seed)
     rule.check(config.per_round)
+    if chooses:
+        told = describe_choice(rule, config.per_round, config.quorum or majority(config.per_round))
+        log.log(logging.INFO if defends(rule) else logging.WARNING, "%s", told)
     if attackers and config.attack != "none" and config.per_round < config.clients:
         withstood = (rule.f or 0) if rule.fewest_clients(1) > 1 else 0
         chance = chance_of_more(config, attackers, withstood)

@@ -24,7 +24,9 @@ _ATTACK_VECTORS = 16
 
 def settings_text(plan: Plan) -> str:
     """Defaults are left out, so that an older client can join a run that uses nothing new."""
-    return ClientSettings(**dict(plan.config.training), withheld=plan.withheld).model_dump_json(exclude_defaults=True)
+    every_class = bool(plan.withheld) and plan.rule.needs_every_class
+    settings = ClientSettings(**dict(plan.config.training), withheld=plan.withheld, every_class=every_class)
+    return settings.model_dump_json(exclude_defaults=True)
 
 
 def briefing(plan: Plan) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
@@ -13,13 +14,14 @@ from ..algorithms import Algorithm
 from ..algorithms.solver import Abandonable, Played, Solver, stepped
 from ..common.attributes import Watch
 from ..common.errors import InputError
+from ..common.randomness import Purpose, plugin_draws
 from ..common.tensors import Tensors, placed
 from ..experiment.heartbeat import Presence
 from ..experiment.participation import drawn
 from ..experiment.plan import Plan
 from ..numerics.geometry import cosines, gram
 from ..strategies import RoundContext, Rule
-from ..strategies.hooks import may_write
+from ..strategies.hooks import watches_on
 from ..strategies.state import entries_under, prefixed
 from ..tasks.model_state import Values
 from .costs import Costs
@@ -68,14 +70,15 @@ class FederatedRounds(Solver):
         self.memories: dict[int, Tensor] = {}
         self.trusted = TrustedData(plan, algorithm) if plan.rule.trusted_samples else None
         self.costs = Costs(plan, algorithm) if config.natural else None
-        silent = [part for part in plan.rule.parts if may_write(type(part)) and type(part).state is Rule.state]
-        self._watches = [Watch(part, part.name) for part in silent]
+        self._watches = [*watches_on(plan.rule), Watch(algorithm, algorithm.name)]
+        self._draws = partial(plugin_draws, algorithm, plan.rule.key, Purpose.PLUGIN_SERVER, device=plan.device)
 
     def play(self, number: int, federation: Federation, abandonable: Abandonable) -> Played:
         plan, config = self.plan, self.plan.config
         clients, rate = drawn(config, number), self.algorithm.server_rate(config, number)
         with abandonable():
-            broadcast = self._broadcast()
+            with self._draws(1, number):
+                broadcast = self._broadcast()
             server = self.trusted and self.trusted.in_round(number, self.values, self.memories, broadcast)
             context = RoundContext(round=number, layers=plan.layout.layers, server=server)
             work = config.rate(number), self.memories, broadcast, plan.rule.in_round(context)
@@ -86,7 +89,9 @@ class FederatedRounds(Solver):
             played.extras["cosines"] = {"clients": usable.ids, "matrix": matrix}
         plan.adversary.disguise(number, updates.ids, updates.matrix, plan.rule)
         updates = updates.without({c: NOT_FINITE for c, own in updates.memories.items() if not own.isfinite().all()})
-        outcome = played.outcome = self.stepper.step(updates, self.values.weights, plan.layout.trained, rate, context)
+        with self._draws(0, number):
+            outcome = self.stepper.step(updates, self.values.weights, plan.layout.trained, rate, context)
+        played.outcome = outcome
         if outcome.change is not None:
             if updates.statistics:
                 reports = [updates.statistics.get(client, {}) for client in outcome.trust]

@@ -1,8 +1,8 @@
-"""The scores that clients report of themselves, combined so that no one lie passes unseen."""
+"""The scores that clients report of themselves, combined so that f liars move them by a bounded amount."""
 
 import math
-from collections.abc import Collection, Mapping
-from statistics import median, median_low
+from collections.abc import Mapping
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,14 @@ from ..experiment.plan import Plan
 from ..experiment.site_status import MAX_LISTED
 from ..tasks import Sites
 from ..tasks.objectives import Regression
-from .sites import capped
 
 Report = tuple[int | None, dict[str, float]]
 """A site's claimed number of rows, and its finite metrics."""
 
-_OUTLYING = 100
+# In a pooled score, a site's rows and loss count for at most these multiples of the (f + 1)-th largest,
+_MOST_ROWS, _MOST_LOSS = 2, 5
+# and a score between 0 and 1 for at most this much more than the (f + 1)-th best.
+_MOST_LEAD = 0.2
 
 
 def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
@@ -36,11 +38,19 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
                 claims[key][site] = told[key]
             else:
                 doubts[site] = f"its {key} of {told[key]:.3g} is impossible, and is not pooled"
-    doubts = _outlying(claims[LOSS], classifies) | doubts
-    pools = {
-        key: _pool([(rows, value) for site, value in told.items() if (rows := reports[site][0])], config.weight_cap)
-        for key, told in claims.items()
-    }
+    # What only a minority could measure may be the liars' alone.
+    claims = {key: told if 2 * len(told) > len(reports) else {} for key, told in claims.items()}
+    pools = {key: _Pool() for key in claims}
+    for key in claims.keys() & {ACCURACY, LOSS, *BUILT_IN}:
+        if told := {site: (rows, value) for site, value in claims[key].items() if (rows := reports[site][0])}:
+            rows, values = np.array(list(told.values()), float).T
+            liars = min(max(plan.rule.f or 0, 1), (len(told) - 1) // 2)
+            most = _most_loss(values, liars, classifies) if key == LOSS else _most_score(values, rows, liars)
+            pools[key] = _pool(capped(rows, config.weight_cap, liars), np.minimum(values, most))
+            for site, value in ((site, value) for site, (_, value) in told.items() if value > most):
+                doubts.setdefault(
+                    site, f"its {key} of {value:.3g} is far above the others', and is pooled as {most:.3g}"
+                )
     medians = {key: median(told.values()) if told else math.nan for key, told in claims.items()}
     leading, worst = (ACCURACY, min) if classifies else (LOSS, max)
     scores: dict[str, Any]
@@ -64,12 +74,23 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in scores.items()}
 
 
-def _outlying(losses: Mapping[int, float], classifies: bool) -> dict[int, str]:
-    """It may be true, so it is pooled; leaving out the worst site would flatter the model."""
+def capped(rows: np.ndarray, weight_cap: float, liars: int) -> np.ndarray:
+    return np.minimum(rows, min(weight_cap * np.median(rows), _MOST_ROWS * _vouched(rows, liars)))
+
+
+def _vouched(claims: np.ndarray, liars: int) -> float:
+    """The largest value that some honest site has certainly reached."""
+    return float(np.sort(claims)[-1 - liars])
+
+
+def _most_loss(losses: np.ndarray, liars: int, classifies: bool) -> float:
     # A cross-entropy near zero is no yardstick.
-    usual = max(median_low(losses.values()), classifies) if losses else 0
-    reason = f"its loss of {{:.3g}} is over {_OUTLYING} times the usual, and outweighs the others in the pooled loss"
-    return {site: reason.format(loss) for site, loss in losses.items() if loss > _OUTLYING * usual}
+    return _MOST_LOSS * max(_vouched(losses, liars), classifies)
+
+
+def _most_score(scores: np.ndarray, rows: np.ndarray, liars: int) -> float:
+    """A score on few rows may be low by chance, so it vouches for two standard errors more."""
+    return _vouched(scores + np.maximum(_MOST_LEAD, rows**-0.5), liars)
 
 
 class _Pool(NamedTuple):
@@ -78,16 +99,26 @@ class _Pool(NamedTuple):
     without_one: list[float] | None = None
 
 
-def _pool(claims: Collection[tuple[int, float]], weight_cap: float) -> _Pool:
-    if not claims:
-        return _Pool()
-    rows, scores = np.array(claims, float).T
-    weights = capped(rows, weight_cap)
+def _pool(weights: np.ndarray, scores: np.ndarray) -> _Pool:
     shares = weights / weights.sum()
     # Summed from both ends, since taking one enormous claim from the total would leave only rounding.
     parts = shares * scores
     others = np.append(0, parts[:-1].cumsum()) + np.append(parts[:0:-1].cumsum()[::-1], 0)
-    means = others / (1 - shares) if len(claims) > 1 else None
+    means = others / (1 - shares) if len(scores) > 1 else None
     return _Pool(
         float(parts.sum()), int(weights.sum()), None if means is None else [float(means.min()), float(means.max())]
     )
+
+
+def on_unseen_rows(scores: dict[str, Any], earlier: dict[str, Any], last_held_out: int) -> dict[str, Any]:
+    """The scores to record for a run that sets `hold_out_rounds`, given those recorded before.
+
+    Once the sites train on their held-out rows too, a score on those rows can only flatter. So the last score from
+    before then stands, unless the model now does worse even on rows that it has seen.
+    """
+    if scores["scored_round"] <= last_held_out:
+        return scores
+    held = earlier.get("held_out", earlier)
+    key, sign = ("loss", -1) if held["accuracy"] is None else ("accuracy", 1)
+    worse = held[key] is not None and (scores[key] is None or sign * scores[key] < sign * held[key])
+    return (scores if worse else held) | {"held_out": held}

@@ -89,6 +89,8 @@ class SiteTable:
         """With an `agreed` schema, the table is checked now and is read by no other."""
         self.options, self.agreed = options_of(source), agreed
         self._read: tuple[Schema, Samples] | None = None
+        self.held_out = np.zeros(0, bool)
+        """Which rows are kept out of training, under the schema last read by."""
         if not Path(self.options.path).is_file():
             raise InputError(f"cannot read {self.options.path}: no such file")
         if agreed:
@@ -97,17 +99,23 @@ class SiteTable:
     def samples(self, schema: Schema) -> Samples:
         from . import preparation
         from .file import TableFile
+        from .people import held_out_at_site
 
         if self._read is None or self._read[0] != schema:
             with within_free_memory(self.options.path):
                 table = TableFile.read(self.options, schema=schema)
                 labels = preparation.labels(table, schema.label)
                 self._read = schema, Samples(*map(torch.from_numpy, (preparation.inputs(table, schema), labels)))
-            log.info("%s: %s rows agree with the schema", table.origin, f"{len(labels):,}")
+                self.held_out = held_out_at_site(table, labels)
+            log.info(
+                "%s: %s rows agree with the schema, which predicts %r from %s",
+                *(table.origin, f"{len(labels):,}", excerpt(schema.label.name, 60)),
+                excerpt(", ".join(column.name for column in schema.columns), 500),
+            )
         return self._read[1]
 
     def fitted_to(self, dataset: Dataset) -> tuple[Samples, Samples]:
-        """Every row, and the fifth of them that is held out at first."""
+        """Every row, and the fifth of them that is held out."""
         if not isinstance(dataset, Sites):
             raise UnfitError("this client has a table, so the server needs --schema FILE, from `hedgerow schema`")
         if self.agreed not in (None, dataset.parsed):
@@ -121,15 +129,7 @@ class SiteTable:
             ]
             where = f" in column {excerpt(named[0], 60)!r}" if named else ""
             raise UnfitError(f"its table disagrees with the schema{where}; its own log says how", error) from None
-        return samples, samples.take(np.flatnonzero(held_out(samples)))
-
-
-def held_out(samples: Samples) -> np.ndarray:
-    """Every fifth row in order of label, so that each class has its share. The seed is not the server's to choose."""
-    labels = samples.labels.numpy()
-    chosen = np.zeros(len(labels), bool)
-    chosen[np.lexsort((np.random.RandomState(0).random_sample(len(labels)), labels))[2::5]] = True
-    return chosen
+        return samples, samples.take(np.flatnonzero(self.held_out))
 
 
 class UnfitError(InputError):

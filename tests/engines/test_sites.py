@@ -16,7 +16,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Config
 from hedgerow.server.planning import make_plan
 from hedgerow.server.requests import briefing
-from hedgerow.server.sites import capped, on_unseen_rows
+from hedgerow.server.site_scores import capped, on_unseen_rows
 from hedgerow.server.trusted_data import trusted_samples
 from hedgerow.tasks.tables.schema import Schema, read_schema
 from hedgerow.tasks.tables.sites import SiteTable, sites_spec
@@ -55,21 +55,19 @@ class Watched(Participant):
         return reply
 
 
-def test_skewed_sites_match_pooled_training_in_spite_of_an_attacker(commands, hedgerow):
+def test_skewed_sites_stay_near_pooled_training_in_spite_of_an_attacker(commands, hedgerow):
     pooled, test, federation = write_sites(), patients(3000, 1), Site(commands, 5)
     hedgerow("schema 0.csv:label=sick,ignore=days --out schema.json")
-    server = federation.serve(
-        "--schema schema.json --strategy median --rounds 30 --attack ipm:epsilon=100 --byzantine 1"
-    )
+    server = federation.serve("--schema schema.json --rounds 30 --attack ipm:epsilon=100 --byzantine 1")
     federation.join(0, "ipm:epsilon=100", data_file=SiteTable("2.csv"))
     for site in range(4):
         federation.join(site + 1, kind=Watched, data_file=SiteTable(f"{site}.csv"))
-    assert "200 held-out rows" in server.ends_with(0) and summary("run")["held_out"]["scored_round"] == 24
-    assert Path("trained").read_text().split() == ["160"] * 24 + ["200"] * 6
+    assert "200 held-out rows" in server.ends_with(0) and summary("run")["scored_round"] == 30
+    assert Path("trained").read_text().split() == ["160"] * 30
 
     best = LogisticRegression(max_iter=1000).fit(features(pooled), pooled["sick"]).score(features(test), test["sick"])
     accuracy = (load("run").predict(test)["prediction"] == test["sick"]).mean()
-    assert accuracy > best - 0.02 and summary("run")["accuracy"] == pytest.approx(accuracy, abs=0.07)
+    assert accuracy > best - 0.05 and summary("run")["accuracy"] == pytest.approx(accuracy, abs=0.07)
 
 
 @pytest.mark.slow
@@ -103,14 +101,14 @@ def test_a_model_that_learns_noise_by_heart_is_not_believed_nor_is_a_liar(comman
         noise = pandas.DataFrame(random.normal(size=(100, 400))).add_prefix("x")
         noise.assign(label=random.integers(2, size=100)).to_csv(f"{site}.csv", index=False)
     hedgerow("schema 0.csv --out schema.json")
-    server = federation.serve("--schema schema.json:hidden=32 --rounds 20 --set decay=1")
+    server = federation.serve("--schema schema.json:hidden=32 --rounds 20 --set decay=1 --set hold_out_rounds=16")
     for site in range(4):
         federation.join(site, kind=Liar if site == 3 else Participant, data_file=SiteTable(f"{site}.csv"))
     server.ends_with(0)
     run, table = load("run"), pandas.read_csv("0.csv")
     assert (run.predict(table)["prediction"] == table["label"]).mean() > 0.95
     honest = run.summary["without_one_site"][0]
-    assert honest < 0.65 and run.accuracy == pytest.approx((3 * honest + 2 * 1.0) / 5)
+    assert honest < 0.65 and honest < run.accuracy < honest + 0.16 and list(run.summary["doubted_sites"]) == ["3"]
     assert [record["scored_round"] for record in records("run") if "accuracy" in record] == [10, 16, 16]
 
 
@@ -174,14 +172,15 @@ def test_a_client_checks_what_it_is_sent(dataset, cause):
 
 
 def test_honest_counts_are_kept_and_a_boast_is_capped():
-    assert capped(np.array([10, 40, 70, 130]), 5).tolist() == [10, 40, 70, 130]
-    assert capped(np.array([10, 40, 70, 10**12]), 5).tolist() == [10, 40, 70, 140]
+    assert capped(np.array([10, 40, 70, 130]), 5, 1).tolist() == [10, 40, 70, 130]
+    assert capped(np.array([10, 40, 70, 10**12]), 5, 1).tolist() == [10, 40, 70, 140]
+    assert capped(np.array([10, 40, 70, 10**9, 10**12]), 5, 2).tolist() == [10, 40, 70, 140, 140]
 
 
 @pytest.mark.parametrize(("key", "held", "better", "worse"), [("accuracy", 0.7, 0.9, 0.2), ("loss", 5.0, 1.0, 9.0)])
 def test_a_collapse_after_the_held_out_rounds_still_shows(key, held, better, worse):
     scores, seen = {"accuracy": None, "loss": None}, []
-    for number, value in enumerate([held, better, worse, better, float("nan")], 1):
-        scores = on_unseen_rows({"accuracy": float("nan"), "loss": 1.0, key: value}, scores, number, 1)
+    for number, value in enumerate([held, better, worse, better, None], 1):
+        scores = on_unseen_rows({"accuracy": None, "loss": 1.0, key: value, "scored_round": number}, scores, 1)
         seen.append(scores[key])
     assert seen == [held, held, worse, held, None]

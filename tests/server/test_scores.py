@@ -78,6 +78,7 @@ def test_one_lying_site_is_bounded_or_named():
         assert list(scores["doubted_sites"]) == ["3"]
     scores = with_liar(rows=10**9, accuracy=0.0, loss=1e299)
     assert (scores["accuracy"], scores["loss"], scores["accuracy_pooled"]) == (0.8, 0.5, pytest.approx(0.8 * 3 / 5))
+    assert scores["loss_pooled"] == pytest.approx((3 * 0.5 + 2 * 5) / 5)
     text = "\n".join(further_scores(scores))
     assert "48.00% pooled, 80.00% at the median site, 0.00% at the worst, site 3" in text
     assert "Clients report these themselves" in text and "Doubt site 3: its loss of 1e+299" in text
