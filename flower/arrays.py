@@ -25,9 +25,13 @@ def arrays_in(parameters: Parameters) -> dict[str, Array]:
     return {str(place): Array("", (), "numpy.ndarray", data) for place, data in enumerate(parameters.tensors)}
 
 
+def stored_type(array: Array) -> np.dtype:
+    return read_npy(array.data, opaque=True).dtype
+
+
 def array_like(original: Array, values: np.ndarray) -> Array:
     """`values` in the type of `original`. Integers are rounded, and what is too large becomes infinite."""
-    stored = read_npy(original.data, opaque=True).dtype
+    stored = stored_type(original)
     if original.dtype == BFLOAT16:
         values = torch.tensor(values).bfloat16().view(torch.int16).numpy().view(stored)
     else:

@@ -45,8 +45,8 @@ class FlatModel:
         sent, dtype = self.model.get(key), self.form.types[key]
         if sent is None or sent.shape != self.form.shapes[key] or (sent.dtype.kind == "c" and dtype.kind != "c"):
             # The server has not seen this array. A rule that clips must not shrink it, so the median stands in.
-            weights = [self._real(key, reply.arrays[key]) for reply in replies if not reply.is_delta]
-            weights = weights or [self._real(key, np.zeros(self.form.shapes[key], dtype))]
+            zeros = np.zeros(self.form.shapes[key], dtype)
+            weights = [self._real(key, zeros if reply.is_delta else reply.arrays[key]) for reply in replies]
             middle = np.asarray(np.sort(weights, axis=0)[(len(weights) - 1) // 2])
             return np.where(np.isfinite(middle), middle, np.zeros((), middle.dtype))
         sent = self._real(key, sent.astype(np.result_type(sent, dtype), copy=False) if dtype.kind in "fc" else sent)

@@ -10,10 +10,12 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from .metrics import Outline, outline_of, usual_outline
+from .messages import expire_after
+from .metrics import alike, median_of
 from .protection import Average, Protected, Protection
-from .replies import Reply, checked_weight, metrics_of
-from .screening import Answer, Malformed, read_each, records_in, senders
+from .replies import Reply
+from .screening import Answer, read_each, senders
+from .start import CheckedStart
 
 log = logging.getLogger("flwr")
 
@@ -29,14 +31,14 @@ class Screened(Protected):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         server_round = self.protection.start_round(server_round, arrays)
-        requests = list(super().configure_train(server_round, arrays, config, grid))
-        self.protection.requests[MessageType.TRAIN] = requests
-        return list(requests)
+        requests = super().configure_train(server_round, arrays, config, grid)
+        return _noted(self.protection, MessageType.TRAIN, requests, grid)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
         protection, replies = self.protection, list(replies)
         server_round = protection.numbered(server_round)
         messages, dropped = _by_node(protection, MessageType.TRAIN, replies)
+        protection.expect(MessageType.TRAIN, len(messages) + len(dropped))
         if protection.overridden:
             read, unreadable = _read(protection, messages)
             order, unfit = protection.admit(read)
@@ -52,16 +54,17 @@ class Screened(Protected):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        requests = list(super().configure_evaluate(self.protection.numbered(server_round), arrays, config, grid))
-        self.protection.requests[MessageType.EVALUATE] = requests
-        return list(requests)
+        requests = super().configure_evaluate(self.protection.numbered(server_round), arrays, config, grid)
+        return _noted(self.protection, MessageType.EVALUATE, requests, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         protection, replies = self.protection, list(replies)
         server_round = protection.numbered(server_round)
         messages, dropped = _by_node(protection, MessageType.EVALUATE, replies)
+        protection.expect(MessageType.EVALUATE, len(messages) + len(dropped))
         admitted = _alike(protection, messages, dropped, finite=True)
-        protection.report_evaluation(server_round, dropped)
+        if not protection.can_report(server_round, len(admitted), dropped):
+            return None
         return super().aggregate_evaluate(server_round, _with_errors(protection, admitted, replies))
 
     def summary(self) -> None:
@@ -94,6 +97,38 @@ class BeforeOwnAverage:
         return super().aggregate_train(server_round, [_holding(reply, arrays) for reply in used] + errors)
 
 
+class _MetricsFunction:
+    """A strategy's `*_aggr_fn`, with the median in place of Flower's mean. The app's own object keeps the mean."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, strategy: Any, owner: type | None = None) -> Any:
+        if strategy is None or self.name not in vars(strategy):
+            raise AttributeError(self.name)
+        function = vars(strategy)[self.name]
+        is_default = getattr(function, "__module__", "").startswith("flwr.")
+        return median_of if is_default and not strategy.protection.rule.linear else function
+
+    def __set__(self, strategy: Any, function: Any) -> None:
+        vars(strategy)[self.name] = function
+
+
+class Beneath(CheckedStart):
+    """Comes after all of the strategy's own classes."""
+
+    train_metrics_aggr_fn = _MetricsFunction()
+    evaluate_metrics_aggr_fn = _MetricsFunction()
+
+    @property
+    def _defence(self) -> Protection:
+        return self.protection
+
+
+LAST_BASES = (Beneath,)
+BEFORE_OTHER_AVERAGES: dict[str, type] = {}
+
+
 def on_record(function: Any) -> Any:
     """`server_update` and `server_loss` already take an ArrayRecord."""
     return function
@@ -102,8 +137,17 @@ def on_record(function: Any) -> Any:
 def _average(protection: Protection, server_round: int, replies: list[Message]) -> tuple[Average, list[Message]]:
     messages, dropped = _by_node(protection, MessageType.TRAIN, replies)
     read, unreadable = _read(protection, messages)
-    average = protection.average(server_round, read, dict.fromkeys(dropped, "the strategy left it out") | unreadable)
+    dropped = dict.fromkeys(dropped, "the strategy left it out") | unreadable
+    average = protection.average(server_round, read, dropped, len(messages))
     return average, [messages[node] for node in average.nodes]
+
+
+def _noted(protection: Protection, kind: str, requests: Iterable[Message], grid: Grid) -> list[Message]:
+    protection.requests[kind] = requests = list(requests)
+    expire_after(protection.timeout, requests)
+    if asked := {request.metadata.dst_node_id for request in requests}:
+        protection.expect(kind, len(asked), len(list(grid.get_node_ids())))
+    return list(requests)
 
 
 def _by_node(protection: Protection, kind: str, replies: list[Message]) -> tuple[dict[int, Message], dict[int, str]]:
@@ -131,39 +175,11 @@ def _read(protection: Protection, messages: Mapping[int, Message]) -> tuple[dict
 def _alike(
     protection: Protection, messages: dict[int, Message], dropped: dict[int, str], finite: bool
 ) -> list[Message]:
-    """The replies that hold what most do, without any other metrics: FedAvg ends the run if they differ.
-
-    The rest are added to `dropped`.
-    """
-    key = getattr(protection.strategy, "weighted_by_key", None)
-
-    def read(content: RecordDict) -> Outline:
-        if key and checked_weight(metrics_of(content).get(key)) is None:
-            raise Malformed(f"it has no metric {key!r}; add it, or set the strategy's weighted_by_key")
-        outline: Outline = {name: f"a {type(record).__name__}" for name, record in content.items()}
-        for name, record in records_in(content, MetricRecord).items():
-            outline |= outline_of(record, finite=finite, prefix=f"{name}/")
-        return outline
-
-    outlines, weightless = read_each({n: [m.content] for n, m in messages.items() if n not in dropped}, read)
-    usual, unusual = usual_outline(outlines)
-    dropped |= weightless | unusual
-    trimmed = {n: _trimmed(messages[n], usual) if own != usual else messages[n] for n, own in outlines.items()}
-    for node, message in trimmed.items():
-        if key and node not in dropped and (count := len(records_in(message.content, MetricRecord))) != 1:
-            dropped[node] = f"it holds {count} metric records in common with the others, not one"
-        elif key and node not in dropped and key not in metrics_of(message.content):
-            dropped[node] = f"its {key!r} is not where most replies have it"
-    return [message for node, message in trimmed.items() if node not in dropped]
-
-
-def _trimmed(message: Message, usual: Outline) -> Message:
-    content = RecordDict(dict(message.content))
-    for name, record in records_in(message.content, MetricRecord).items():
-        content[name] = MetricRecord({key: value for key, value in record.items() if f"{name}/{key}" in usual})
-        if name not in usual:
-            del content[name]
-    return _with_content(message, content)
+    """The messages whose contents are `alike`. The rest are added to `dropped`."""
+    contents = {node: message.content for node, message in messages.items() if node not in dropped}
+    contents, unlike = alike(contents, getattr(protection.strategy, "weighted_by_key", None), finite=finite)
+    dropped |= unlike
+    return [messages[n] if c is messages[n].content else _with_content(messages[n], c) for n, c in contents.items()]
 
 
 def _holding(message: Message, arrays: Mapping[str, Array]) -> Message:

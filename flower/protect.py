@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from ..common.errors import InputError
-from ..strategies.chain import make_rule
 from ..strategies.rule import Rule
 from ..strategies.trusting import Trusting
 from .defence import Defence
@@ -36,9 +35,9 @@ def protect(
     *,
     weighted: bool = False,
     weight_cap: float = 5.0,
-    quorum: int = 1,
+    quorum: int | None = None,
     buffers: Collection[str | int] = (),
-    seed: int = 0,
+    seed: int | None = None,
     server_update: Any = None,
     server_loss: Any = None,
 ) -> S:
@@ -50,13 +49,13 @@ def protect(
     Args:
         strategy: An object of `flwr.serverapp.strategy` or of the older `flwr.server.strategy`, or of your subclass.
         rule: A spec such as `median` or `arc+nnm+geomed`, or a `Rule`.
-        f: How many Byzantine clients to withstand in a round.
+        f: How many Byzantine clients to withstand in a round. By default it is chosen from the number of nodes.
         weighted: Whether to weight clients by the sample counts that they claim.
         weight_cap: The largest weight, as a multiple of the median claim.
-        quorum: A round with fewer usable replies changes nothing.
+        quorum: A round with fewer usable replies changes nothing. By default, a majority of the nodes asked.
         buffers: Keys of floating-point arrays that are statistics, beyond `running_mean` and `running_var`. In the
-            older API, their places in the list.
-        seed: Keys a rule that is random.
+            older API, their places in the list. By default, those of batch normalisation are found.
+        seed: Keys a rule that is random, for an experiment. By default it is secret, and `state()` holds it.
         server_update: For `validated` and `fltrust`: trains the arrays that it is given on the server's data, and
             returns the new ones.
         server_loss: For a rule that tests candidates: the loss of the arrays that it is given, on the server's data.
@@ -71,10 +70,10 @@ def protect(
     """
     api, inner = _api_of(strategy), strategy.strategy if adds_noise(strategy) else strategy  # pyright: ignore
     _check(inner, api)
-    if isinstance(rule, Rule) and f not in (None, rule.f):
-        raise InputError(f"{rule!r} is already made, so give its f to make_rule")
     protection = Protection(
-        make_rule(rule, f, seed) if isinstance(rule, str) else rule,
+        rule,
+        f=f,
+        seed=seed,
         weighted=weighted,
         weight_cap=weight_cap,
         quorum=quorum,
@@ -94,17 +93,19 @@ def assemble(strategy: Any, protection: Protection) -> Any:
     """The protected twin of `strategy`."""
     api, wrapped = _api_of(strategy), adds_noise(strategy)
     inner = strategy.strategy if wrapped else strategy
-    owners = [cls for cls in type(inner).__mro__ if api.AGGREGATE in vars(cls)]
-    averager = next(cls for cls in owners if not _calls_parent(cls, api.AGGREGATE) or cls is owners[-1])
-    is_fedavg = is_flowers(averager) and averager.__name__ == "FedAvg"
-    core = type("Robust", (api.InPlaceOfFedAvg if is_fedavg else api.BeforeOwnAverage, averager), {})
-    bases = (core,) if type(inner) is averager else (type(inner), core)
+    ancestors, owners = type(inner).__mro__, _owners(inner, api.AGGREGATE)
+    is_fedavg = is_flowers(owners[-1]) and owners[-1].__name__ == "FedAvg"
+    mixins = [(api.InPlaceOfFedAvg if is_fedavg else api.BeforeOwnAverage, owners[-1])]
+    mixins += [(mixin, _owners(inner, method)[-1]) for method, mixin in api.BEFORE_OTHER_AVERAGES.items()]
+    mixins.sort(key=lambda pair: ancestors.index(pair[1]))
+    cores = [type("Robust", pair, {}) for pair in mixins]
+    bases = (*(cores if type(inner) is mixins[0][1] else [type(inner), *cores]), *api.LAST_BASES)
     protection.strategy, protection.original, protection.wrapped = inner, strategy, wrapped
-    protection.overridden = wrapped or not all(map(is_flowers, owners[: owners.index(averager) + 1]))
+    protection.overridden = wrapped or not all(map(is_flowers, owners))
     if not wrapped:
         return _twin(inner, (api.Screened, *bases), vars(inner), protection)
     attributes = vars(strategy) | {"strategy": _twin(inner, bases, vars(inner), protection)}
-    return _twin(strategy, (api.Screened, type(strategy)), attributes, protection)
+    return _twin(strategy, (api.Screened, type(strategy), *api.LAST_BASES), attributes, protection)
 
 
 def _twin(strategy: object, bases: tuple[type, ...], attributes: dict[str, Any], protection: Protection) -> Any:
@@ -116,6 +117,13 @@ def _twin(strategy: object, bases: tuple[type, ...], attributes: dict[str, Any],
     twin = object.__new__(type(f"Protected{type(strategy).__name__}", bases, members))
     twin.__dict__, twin.protection = attributes, protection
     return twin
+
+
+def _owners(strategy: object, method: str) -> list[type]:
+    """The classes that a call of `method` passes through. The last of them averages."""
+    owners = [cls for cls in type(strategy).__mro__ if method in vars(cls)]
+    averager = next(cls for cls in owners if not _calls_parent(cls, method) or cls is owners[-1])
+    return owners[: owners.index(averager) + 1]
 
 
 def _calls_parent(cls: type, method: str) -> bool:

@@ -6,20 +6,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from flwr.app import Array
+from flwr.app import Array, MessageType
 from torch import Tensor
 
 from ..aggregation.step import Outcome
 from ..aggregation.updates import NOT_FINITE
 from ..common.errors import InputError
-from ..strategies.rule import Rule
 from ..strategies.state import entries_under, prefixed
 from . import optimisers
-from .defence import Defence, log
+from .choices import RuleSource, text_in, text_tensor
+from .defence import STATE_VERSION, Defence
 from .replies import Reply, majority
 from .wrappers import too_little_noise
-
-STATE_VERSION = 1
 
 Result = TypeVar("Result", bound=tuple[Any, Any])
 
@@ -47,14 +45,14 @@ class Protection(Defence):
     overridden: bool
     """Whether code other than Flower's averaging reads the training replies."""
 
-    def __init__(self, rule: Rule, **options: Any) -> None:
+    def __init__(self, rule: RuleSource, **options: Any) -> None:
         super().__init__(rule, **options)
         self.requests: dict[str, list[Any]] = {}
         self.names: dict[int, Any] = {}
         """What the app calls each node, where that is not its id."""
         self._dropped: Mapping[int, str] = {}
         self._proposed: Outcome | None = None
-        self._last_round = self._restored_round = self._offset = 0
+        self._last_round = self._restored_round = self._offset = self._admitted = 0
 
     @property
     def is_fedavg(self) -> bool:
@@ -87,15 +85,11 @@ class Protection(Defence):
             dropped |= {node: NOT_FINITE for node, count in counts.items() if count > usual}
         return (list(form.shapes), dropped) if 2 * len(dropped) < len(replies) else (None, {})
 
-    def report_evaluation(self, server_round: int, dropped: Mapping[int, str]) -> None:
-        for node, reason in dropped.items():
-            log.warning("round %d: dropped node %s's evaluation: %s", server_round, self.names.get(node, node), reason)
-
     def run_round(
         self, server_round: int, admitted: int, dropped: Mapping[int, str], own: Callable[[], Result]
     ) -> Result:
         """Call the strategy's own aggregation, and keep the rule's new state if that gives a model."""
-        self._dropped, self._proposed = dropped, None
+        self._dropped, self._proposed, self._admitted = dropped, None, admitted
         result = own()
         outcome = self._proposed or Outcome(dropped=dict(dropped), skipped="the strategy aggregated nothing")
         if result[0] is not None and self._proposed is None and admitted:
@@ -110,8 +104,13 @@ class Protection(Defence):
         self.end_round(server_round, outcome)
         return result
 
-    def average(self, server_round: int, replies: Mapping[int, Reply], dropped: Mapping[int, str]) -> Average:
-        """`replies` are in order of arrival, which the rule does not see."""
+    def average(
+        self, server_round: int, replies: Mapping[int, Reply], dropped: Mapping[int, str], passed: int
+    ) -> Average:
+        """`replies` are in order of arrival, which the rule does not see. `passed` counts the unreadable ones too."""
+        # A reply that the app's own code chose to leave out is not a missing one.
+        wanted = self.asked[MessageType.TRAIN] - max(self._admitted - passed, 0)
+        self.quorum = self.choices.needed(MessageType.TRAIN, wanted)
         dropped = {node: reason for node, reason in {**dropped, **self._dropped}.items() if node not in replies}
         # An optimiser subtracts arrays, which booleans refuse and unsigned numbers get wrong.
         optimises = optimisers.has_optimiser(self.strategy)
@@ -130,17 +129,17 @@ class Protection(Defence):
         return self.rule.linear and plain and 0 < max(weights) <= heaviest
 
     def saved(self) -> dict[str, Tensor]:
-        """The memory of the rule and of the strategy's optimiser. `safetensors.torch.save_file` can store it."""
+        """The rule's memory and secret seed, and the optimiser's memory, for `safetensors.torch.save_file`."""
         state = prefixed("defence.", self.state()) | prefixed("strategy.", optimisers.state_of(self.strategy))
         state |= {"version": torch.tensor(STATE_VERSION), "round": torch.tensor(self._last_round)}
-        state["rule"] = torch.tensor(list(self.rule.name.encode()), dtype=torch.uint8)
+        state["rule"] = text_tensor(self.rule.name)
         return {key: value.clone(memory_format=torch.contiguous_format) for key, value in state.items()}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """The inverse of `state`. Rounds count on from the saved one."""
-        if "version" not in state or int(state["version"]) != STATE_VERSION:
+        if "version" not in state or not 1 <= int(state["version"]) <= STATE_VERSION:
             raise InputError("this is not the state of a protected strategy, or a newer Hedgerow saved it")
-        if (name := bytes(state["rule"].tolist()).decode()) != self.rule.name:
+        if (name := text_in(state["rule"])) != self.rule.name:
             raise InputError(f"this state was saved under the rule {name}, not {self.rule.name}")
         optimisers.restore(self.strategy, entries_under("strategy.", state))
         self.restore(entries_under("defence.", state))
@@ -164,4 +163,4 @@ class Protected:
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __repr__(self) -> str:
-        return f"protect({type(self).__name__.removeprefix('Protected')}, {self.protection.rule!r})"
+        return f"protect({type(self).__name__.removeprefix('Protected')}, {self.protection.describe_rule()})"

@@ -1,10 +1,8 @@
 """Making some nodes of an ordinary Flower app Byzantine."""
 
 import logging
-import random
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,10 +12,10 @@ from flwr.app import ConfigRecord, Context, RecordDict
 from torch import Tensor
 
 from ..attacks import Attack, InformedAttack, Scene, make_attack
-from ..attacks.attack import is_active, terms_of
+from ..attacks.attack import is_active, seed_attack, terms_of
 from ..common.errors import InputError, unknown
 from ..common.layout import Layout
-from ..common.randomness import Purpose, stream, torch_seeded
+from ..common.randomness import Purpose, globals_seeded, stream
 from ..common.tensors import pack, unpack
 from ..strategies.chain import make_rule
 from .alteration import Alteration, Arrays, Training
@@ -100,6 +98,7 @@ class _Rehearsal(Alteration):
         # A simulation's workers serve many nodes in turn, so only the context can hold an attacker's memory.
         context, attack = training.context, make_attack(self.spec)
         assert attack
+        seed_attack(attack, self.seed)
         memory: Any = context.state.config_records.get(_STATE, {})
         if "attack" in memory:
             attack.restore(unpack(memory["attack"], torch.device("cpu")))
@@ -137,7 +136,7 @@ class _Rehearsal(Alteration):
         honest = [node for node in everyone if node not in attackers]
         for node in attackers if self.knowledge == "colluding" else honest:
             other = _as_node(context, node)
-            with _seeded(stream(self.seed, Purpose.TRAINING, node, number)):
+            with globals_seeded(stream(self.seed, Purpose.TRAINING, node, number)):
                 rows.append(_vector(training.changes(training.train_as(other)), layout))
             context.state.update({f"{_STATE}.{node}.{name}": record for name, record in other.state.items()})
         if not rows:
@@ -159,20 +158,6 @@ def _as_node(context: Context, node: int) -> Context:
     prefix = f"{_STATE}.{node}."
     state = RecordDict({name.removeprefix(prefix): r for name, r in context.state.items() if name.startswith(prefix)})
     return Context(context.run_id, node, {**context.node_config, _PARTITION: node}, state, context.run_config)
-
-
-@contextmanager
-def _seeded(source: np.random.Generator) -> Iterator[None]:
-    """Key the global generators that an app's training is likely to use, and put them back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(int(source.integers(2**32)))
-    np.random.seed(source.integers(2**32))
-    try:
-        with torch_seeded(source, torch.device("cpu")):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _vector(changes: Arrays, layout: Layout) -> Tensor:

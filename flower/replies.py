@@ -13,6 +13,7 @@ from flwr.app import Array, MetricRecord, RecordDict
 
 from ..common import protocol
 from ..common.errors import excerpt
+from .arrays import stored_type
 from .screening import MAX_SAMPLES, Malformed, only_arrays, read_array, read_kind, records_in
 
 H = TypeVar("H", bound=Hashable)
@@ -71,13 +72,13 @@ class Form:
         order = model if shapes.keys() <= model.keys() else Counter(tuple(r.arrays) for r in voters).most_common()[0][0]
         form = cls({key: shapes[key] for key in order if key in shapes}, {}, {})
         for key in form.shapes:
-            # The declared type matters too, because bfloat16 is read as float32.
-            votes = [(reply.arrays[key].dtype, reply.stored[key].dtype) for reply in voters]
+            # The result is stored as the winner is, and bfloat16 is read as float32, so those types are voted on too.
+            votes = [(r.arrays[key].dtype, r.stored[key].dtype, stored_type(r.stored[key])) for r in voters]
             if (winner := majority(votes)) is not None:
                 form.types[key], form.examples[key] = winner[0], voters[votes.index(winner)].stored[key]
             else:
                 real = [
-                    dtype for dtype, _ in votes if dtype.kind != "c" or model.get(key, np.zeros(0)).dtype.kind == "c"
+                    dtype for dtype, *_ in votes if dtype.kind != "c" or model.get(key, np.zeros(0)).dtype.kind == "c"
                 ]
                 form.types[key] = np.result_type(*real or [float])
                 form.examples[key] = Array(np.zeros(0, form.types[key]))

@@ -130,6 +130,8 @@ def only_arrays(content: RecordDict) -> ArrayRecord:
 
 
 def read_array(key: str, stored: Array) -> np.ndarray:
+    if stored.stype != "numpy.ndarray":
+        raise Malformed(f"array {excerpt(key, 80)!r} is unreadable: it is stored as {excerpt(stored.stype, 40)!r}")
     try:
         return values_of(stored)
     except ValueError as error:

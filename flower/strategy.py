@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from statistics import median
 from typing import Any, ClassVar, NoReturn, cast
 
@@ -15,30 +16,38 @@ from ..common import protocol
 from ..common.errors import HedgerowError, InputError, unknown
 from ..common.layout import Layout
 from ..common.randomness import Purpose, stream
-from ..strategies.chain import make_rule
 from ..strategies.rule import Rule
+from .choices import RuleSource
 from .defence import Defence, log
 from .messages import new_message
-from .metrics import combined
+from .metrics import alike, combined
 from .replies import Reply, checked_weight, metrics_of
 from .screening import Answer, match_replies, read_each, screen
 from .server_data import ServerLoss, ServerUpdate
+from .start import CheckedStart
 from .wrappers import is_flowers
 
 MetricsAggregator = Callable[[list[RecordDict], str], MetricRecord]
 
 
-class RobustStrategy(Defence, Strategy):
+def _made(rule_type: type[Rule], parameters: Mapping[str, Any], f: int, seed: int) -> Rule:
+    rule = rule_type(f=f, **parameters)
+    rule.reseed(seed)
+    return rule
+
+
+class RobustStrategy(Defence, CheckedStart):
     """Screens the replies, aggregates their updates with a rule, and steps the model.
 
     Args:
         rule: A `Rule` or its spec. The subclasses named after rules take the rule's parameters as keywords instead.
-        f: How many Byzantine clients to withstand.
+        f: How many Byzantine clients to withstand. By default it is chosen from the number of nodes.
         weighted: Weight clients by their claimed sample counts, each capped at `weight_cap` times the median claim.
-        quorum: A round with fewer usable replies changes nothing.
+        quorum: A round with fewer usable replies changes nothing. By default, a majority of the nodes asked.
         server_momentum: Heavy-ball momentum on the aggregate.
         buffers: Keys of floating-point arrays that are statistics, beyond PyTorch's `running_mean` and `running_var`.
         wait_seconds: How long to wait for enough nodes before raising an error.
+        seed: Keys the sampling of nodes and a random rule. By default the rule's is secret, and `state()` holds it.
         server_update: For Validated and FLTrust: trains the arrays that it is given on the server's data, and returns
             the new ones.
         server_loss: For a rule that tests candidates: the loss of the arrays that it is given, on the server's data.
@@ -64,7 +73,7 @@ class RobustStrategy(Defence, Strategy):
         f: int | None = None,
         weighted: bool = False,
         weight_cap: float = 5.0,
-        quorum: int = 1,
+        quorum: int | None = None,
         server_momentum: float = 0.0,
         fraction_train: float = 1.0,
         fraction_evaluate: float = 1.0,
@@ -73,7 +82,7 @@ class RobustStrategy(Defence, Strategy):
         min_available_nodes: int = 1,
         buffers: Collection[str] = (),
         wait_seconds: float = 60.0,
-        seed: int = 0,
+        seed: int | None = None,
         server_update: ServerUpdate | None = None,
         server_loss: ServerLoss | None = None,
         arrayrecord_key: str = protocol.ARRAYS,
@@ -90,15 +99,19 @@ class RobustStrategy(Defence, Strategy):
             if today in own:
                 raise InputError(f"{key} belongs to Flower's older API; did you mean {today!r}?")
             raise unknown(f"{type(self).__name__} argument", key, [*own, *parameters])
-        if self.rule_type and rule is None:
-            keyed = {"seed": seed} if "seed" in self.rule_type.parameters() else {}
-            rule = self.rule_type(f=f, **keyed, **rule_parameters)
+        source: RuleSource
+        if (rule_type := self.rule_type) and rule is None:
+            source = partial(_made, rule_type, rule_parameters)
         elif self.rule_type or rule is None:
             raise InputError("give RobustStrategy a rule, or a named strategy keywords, as in Krum(f=5)")
+        else:
+            source = rule
         if not (0 <= fraction_train <= 1 and 0 <= fraction_evaluate <= 1):
             raise InputError("fraction_train and fraction_evaluate must lie in [0, 1]")
         super().__init__(
-            make_rule(rule, f, seed) if isinstance(rule, str) else rule,
+            source,
+            f=f,
+            seed=seed,
             weighted=weighted,
             weight_cap=weight_cap,
             quorum=quorum,
@@ -108,7 +121,8 @@ class RobustStrategy(Defence, Strategy):
             server_loss=server_loss,
         )
         self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
-        self.min_available_nodes, self.wait_seconds, self.seed = min_available_nodes, wait_seconds, seed
+        # Nodes see who is sampled, so the sampling must not share the secret seed.
+        self.min_available_nodes, self.wait_seconds, self.seed = min_available_nodes, wait_seconds, seed or 0
         self.arrayrecord_key, self.configrecord_key = arrayrecord_key, configrecord_key
         self.weighted_by_key = weighted_by_key
         self._fewest_nodes = {MessageType.TRAIN: min_train_nodes, MessageType.EVALUATE: min_evaluate_nodes}
@@ -117,6 +131,10 @@ class RobustStrategy(Defence, Strategy):
             MessageType.EVALUATE: evaluate_metrics_aggr_fn,
         }
         self._requests: dict[str, list[Message]] = {}
+
+    @property
+    def _defence(self) -> Defence:
+        return self
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -136,7 +154,7 @@ class RobustStrategy(Defence, Strategy):
         arrays, outcome = self.propose_arrays(server_round, read, dropped)
         self.end_round(server_round, outcome)
         weights = {node: reply.weight for node, reply in read.items() if node not in outcome.dropped}
-        metrics = self._metrics(MessageType.TRAIN, answers, weights)
+        metrics = self._metrics(MessageType.TRAIN, answers, weights) if len(weights) >= self.quorum else {}
         outcome.metrics = {key: value for key, value in metrics.items() if not isinstance(value, list)}
         counts = {"num-aggregated": len(outcome.trust), "num-dropped": len(outcome.dropped)}
         return None if arrays is None else ArrayRecord(arrays), MetricRecord({**metrics, **counts})
@@ -148,17 +166,20 @@ class RobustStrategy(Defence, Strategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answers = self._match(MessageType.EVALUATE, replies)
-        weights, _ = read_each(answers, lambda content: checked_weight(metrics_of(content).get(self.weighted_by_key)))
-        return self._metrics(MessageType.EVALUATE, answers, weights) if len(weights) >= self.fewest_replies else None
+        weights, dropped = read_each(answers, lambda c: checked_weight(metrics_of(c).get(self.weighted_by_key)))
+        has_quorum = self.can_report(server_round, len(weights), dropped)
+        return self._metrics(MessageType.EVALUATE, answers, weights) if weights and has_quorum else None
 
     def _metrics(self, kind: str, answers: dict[int, list[Answer]], claims: Mapping[int, float | None]) -> MetricRecord:
         """The metrics of the nodes in `claims`, which holds their sample counts."""
         contents = [cast(RecordDict, answers[node][0]) for node in claims]
-        if (aggregate := self._own_aggregators[kind]) and contents:
+        if aggregate := self._own_aggregators[kind]:
+            usual, _ = alike(dict(enumerate(contents)), None, finite=kind == MessageType.EVALUATE)
             try:
-                return aggregate(contents, self.weighted_by_key)
-            except Exception as error:  # One client's odd metrics must not end the run.
-                log.warning("%s_metrics_aggr_fn failed, so the medians stand in: %r", kind, error)
+                return aggregate(list(usual.values()), self.weighted_by_key)
+            except Exception as error:  # One node's odd value must not end the run.
+                log.warning("%s_metrics_aggr_fn failed, so this round has no such metrics: %r", kind, error)
+                return MetricRecord()
         weights = [claim for claim in claims.values() if claim]
         if not (self.is_fedavg and weights and len(weights) == len(contents)):
             return combined(contents, self.weighted_by_key)
@@ -179,9 +200,10 @@ class RobustStrategy(Defence, Strategy):
         self, kind: str, fraction: float, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         nodes = self._sample(grid, kind, fraction, server_round) if fraction else []
+        self.expect(kind, len(nodes))
         config = ConfigRecord({**config, protocol.ROUND: server_round})
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        self._requests[kind] = [new_message(content, node, kind) for node in nodes]
+        self._requests[kind] = [new_message(content, node, kind, self.timeout) for node in nodes]
         return list(self._requests[kind])
 
     def _match(self, kind: str, replies: Iterable[Message]) -> dict[int, list[Answer]]:
@@ -190,16 +212,20 @@ class RobustStrategy(Defence, Strategy):
         return match_replies(self._requests[kind], replies)
 
     def _sample(self, grid: Grid, kind: str, fraction: float, server_round: int) -> list[int]:
-        fewest = self._fewest_nodes[kind]
-        needed = max(self.min_available_nodes, self.fewest_replies, fewest)
+        # Nodes that leave do not end a run under an f that was only chosen. Its rounds change nothing instead.
+        given_f = 0 if self.choices.chooses_f else self.rule.f or 0
+        fewest = max(self._fewest_nodes[kind], self.choices.quorum or 1, self.rule.fewest_clients(given_f))
+        needed, name = max(self.min_available_nodes, fewest), self.describe_rule()
         deadline = time.monotonic() + self.wait_seconds
         nodes = sorted(grid.get_node_ids())
         if len(nodes) < needed and self.wait_seconds:
-            log.warning("%r needs %d nodes and has %d; waiting %g s", self.rule, needed, len(nodes), self.wait_seconds)
+            log.warning("%s needs %d nodes and has %d; waiting %g s", name, needed, len(nodes), self.wait_seconds)
             while len(nodes := sorted(grid.get_node_ids())) < needed:
                 if time.monotonic() > deadline:
-                    raise InputError(f"{self.rule!r} needs at least {needed} nodes, but only {len(nodes)} connected")
+                    raise InputError(f"{name} needs at least {needed} nodes, but only {len(nodes)} connected")
                 time.sleep(0.2)
-        count = max(int(fraction * len(nodes)), self.fewest_replies, fewest)
+        count = max(int(fraction * len(nodes)), fewest)
+        self.expect(kind, min(count, len(nodes)), len(nodes))
+        count = max(count, self.choices.needed(kind, count), self.rule.fewest_clients(self.rule.f or 0))
         random = stream(self.seed, Purpose.SAMPLING, int(kind == MessageType.EVALUATE), server_round)
         return [nodes[k] for k in sorted(random.permutation(len(nodes))[:count])]

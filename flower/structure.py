@@ -11,16 +11,17 @@ from ..common.layout import Layout
 
 log = logging.getLogger("flwr")
 
+# An update this many times as long as the median one is not taken for honest training.
+_OUTLANDISH = 10
 
-def respect_structure(
-    matrix: Tensor, layout: Layout, model: Mapping[str, np.ndarray], f: int | None = None
-) -> dict[str, str]:
+
+def respect_structure(matrix: Tensor, layout: Layout, model: Mapping[str, np.ndarray], f: int) -> dict[str, str]:
     """Undo, in place, what attackers alone may have done to frozen arrays. Returns each tied array's first twin.
 
     An array is frozen if at most f clients changed it, and tied if it equals an earlier one in the model and in all
-    but f updates. Tied arrays are then aggregated once. With no f, any minority may be attackers.
+    but f updates. Tied arrays are then aggregated once.
     """
-    suspects = min((len(matrix) - 1) // 2, len(matrix) if f is None else f)
+    suspects = min((len(matrix) - 1) // 2, f)
     overruled: list[str] = []
     twins: dict[str, str] = {}
     seen: dict[tuple[object, ...], list[str]] = {}
@@ -46,6 +47,17 @@ def respect_structure(
             suspects,
         )
     return twins
+
+
+def rarely_trained(matrix: Tensor, layout: Layout, f: int) -> str | None:
+    """An array that `respect_structure` would freeze, although a client with an ordinary update changed it."""
+    lengths = matrix[:, : layout.trained].norm(dim=1)
+    ordinary = lengths <= _OUTLANDISH * lengths.median()
+    for key, columns in layout.layers.items():
+        changed = matrix[:, columns].any(dim=1)
+        if changed.sum() <= f and (changed & ordinary).any():
+            return key
+    return None
 
 
 def _nearly_all_equal(first: Tensor, second: Tensor, exceptions: int) -> bool:

@@ -53,7 +53,7 @@ class RelayGrid(Grid):
     def create_message(
         self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
     ) -> Message:
-        return new_message(content, dst_node_id, message_type)
+        return new_message(content, dst_node_id, message_type, ttl)
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -67,7 +67,7 @@ def exchange(grid: Grid, kind: str, requests: Mapping[int, RecordDict], timeout:
     """`RelayGrid.exchange`, on any Grid."""
     if isinstance(grid, RelayGrid):
         return grid.exchange(kind, requests, timeout)
-    messages = [new_message(content, node, kind) for node, content in requests.items()]
+    messages = [new_message(content, node, kind, timeout) for node, content in requests.items()]
     replies = match_replies(messages, grid.send_and_receive(messages, timeout=timeout) if messages else [])
     return {node: answers[0] for node, answers in replies.items() if len(answers) == 1}
 

@@ -68,8 +68,8 @@ def test_a_weighted_mean_is_fedavg_on_any_honest_replies(ours):
     for seed in range(80):
         start, arrays, counts, metrics = generated(seed)
         app = MESSAGE.app(lambda node, _, a=arrays: a[node], lambda node, _, c=counts, m=metrics: (c[node], m[node]))
-        result, expected = (s.start(Nodes(app, len(counts)), record(start), 1) for s in (ours(), FedAvg()))
         if any(array.size for array in arrays[0].values()):
+            result, expected = (s.start(Nodes(app, len(counts)), record(start), 1) for s in (ours(), FedAvg()))
             assert_same_arrays(MESSAGE.values(result.arrays), MESSAGE.values(expected.arrays), arrays)
             for phase in ("train_metrics_clientapp", "evaluate_metrics_clientapp"):
                 for key, value in getattr(expected, phase)[1].items():
@@ -102,7 +102,7 @@ def one_round(strategy, start, train, nodes=6):
 
 
 @pytest.mark.parametrize(("heads", "nodes"), [(3, 6), (10, 20)])
-@pytest.mark.parametrize("strategy", [Mean, lambda: Mean(f=2), lambda: CenteredClipping(f=1)])
+@pytest.mark.parametrize("strategy", [Mean, lambda: Mean(f=2), lambda: CenteredClipping(f=1, tau=10)])
 def test_arrays_that_few_nodes_train_are_trained(strategy, heads, nodes):
     start = {f"head{k}": np.zeros(1, np.float32) for k in range(heads)}
     arrays = one_round(strategy(), start, lambda node, _: start | {f"head{node % heads}": [1.0 + node % heads]}, nodes)
@@ -111,7 +111,7 @@ def test_arrays_that_few_nodes_train_are_trained(strategy, heads, nodes):
 
 def test_what_attackers_alone_may_have_changed_is_kept_and_said(caplog):
     start = {"frozen": np.zeros(1), "w": np.zeros(1)}
-    arrays = one_round(CenteredClipping(f=2), start, lambda node, _: {"frozen": [float(node < 2)], "w": [1.0]})
+    arrays = one_round(CenteredClipping(f=2, tau=10), start, lambda node, _: {"frozen": [float(node < 2)], "w": [1.0]})
     assert arrays["frozen"] == 0 and arrays["w"] == pytest.approx(1) and "'frozen', stay as they were" in caplog.text
 
 

@@ -168,7 +168,7 @@ def test_an_override_may_choose_the_replies(api):
         def aggregate_fit(self, server_round, results, failures):
             return super().aggregate_fit(server_round, [pair for pair in results if int(pair[0].cid) > 3], failures)
 
-    arrays, _ = api.run(protect(api.make(Choosy, START), "median"), Nodes(api.app(descend)), START)
+    arrays, _ = api.run(protect(api.make(Choosy, START), "median", f=1), Nodes(api.app(descend)), START)
     assert gap(arrays, median_step([4, 5, 6])) < 1e-6
 
 
@@ -220,7 +220,8 @@ def test_sampling_and_callbacks_are_the_strategys_own():
 def test_a_round_that_the_strategy_refuses_leaves_the_rule_as_it_was():
     app = OLDER.app(lambda node, arrays: descend(node, arrays) if node else 1 / 0)
     strategy = protect(OLDER.make("FedAvg", START, accept_failures=False), "momentum+median")
-    assert gap(OLDER.run(strategy, Nodes(app), START)[0], START) == 0
+    with pytest.raises(InputError, match="no round changed the model"):
+        OLDER.run(strategy, Nodes(app), START)
     assert "refused" in strategy.outcome.skipped and not any(v.numel() for v in strategy.rule.state().values())
 
 
@@ -239,7 +240,7 @@ def test_too_few_replies_in_the_first_round_do_not_stop_an_optimiser(api, needs)
 @pytest.mark.parametrize("name", ["FedAvg", "FedAvgM", "FedAdam", "FedYogi"])
 def test_a_restored_strategy_goes_on_as_if_never_stopped(api, needs, name, rule):
     def fresh(start):
-        return protect(api.make(needs(name), start, fraction_evaluate=0.0, **OPTIONS[name]), rule, f=2)
+        return protect(api.make(needs(name), start, fraction_evaluate=0.0, **OPTIONS[name]), rule, f=2, seed=1)
 
     app = api.app(spoilt(5))
     whole, _ = api.run(fresh(START), Nodes(app), START, 5)
@@ -293,7 +294,6 @@ def test_mistakes_are_named(api):
         ((fedavg, "median"), "not a class"),
         (("median", fedavg()), "strategy first"),
         ((fedavg(), "medain"), "did you mean 'median'"),
-        ((fedavg(), "krum"), "needs f"),
         ((fedavg(), "fltrust"), "server_update"),
         ((fedavg(), "validated", 1), "server_update"),
         ((fedavg(), Krum(f=1)), "a rule is a spec"),

@@ -16,7 +16,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.flower.messages import number
 from hedgerow.strategies import Krum, Mean, Median, RobustStrategy, TrimmedMean
 from reference_defences import DEFENCES
-from references import REFERENCES
+from references import REFERENCES, centered_clipping
 
 NAMES = [
     "Mean",
@@ -86,6 +86,7 @@ BAD_REPLIES = {
     "giant header": (with_bias(raw(header_only((10**15,)))), "unreadable"),
     "negative header": (with_bias(raw(header_only((-2, -2)) + bytes(16))), "unreadable"),
     "true for a length": (with_bias(raw(header_only((True,)) + bytes(4))), "unreadable"),
+    "another format": (with_bias(Array("float32", (4,), "other", Array(MODEL["b"]).data)), "unreadable"),
     "missing key": (content({"w": MODEL["w"]}), "'b' is missing"),
     "extra key": (content(trained(8) | {"\x1b[2J": MODEL["b"]}), "not in the model"),
     "no arrays": (RecordDict(), "0 array records"),
@@ -103,7 +104,8 @@ BAD_REPLIES = {
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("fault", BAD_REPLIES)
 def test_a_bad_reply_is_dropped_and_explained(name, fault):
-    strategy, (bad, reason) = getattr(strategies, name)(f=2), BAD_REPLIES[fault]
+    radius = {"tau": 10} if name == "CenteredClipping" else {}
+    strategy, (bad, reason) = getattr(strategies, name)(f=2, **radius), BAD_REPLIES[fault]
     arrays, metrics = one_round(strategy, [content(trained(node)) for node in range(8)] + [bad])
     assert isinstance(strategy, Strategy)
     np.testing.assert_allclose(change(arrays), reference(strategy.rule.name), atol=2e-5)
@@ -114,7 +116,8 @@ def test_a_bad_reply_is_dropped_and_explained(name, fault):
 
 @functools.cache
 def reference(name):
-    return REFERENCES[name](DELTAS[:8].astype(np.float64), 2)
+    updates = DELTAS[:8].astype(np.float64)
+    return centered_clipping(updates, tau=10) if name == "centered-clipping" else REFERENCES[name](updates, 2)
 
 
 def test_key_order_extra_metrics_and_deltas_are_harmless():
@@ -210,8 +213,6 @@ def test_start_serves_an_ordinary_client_app():
 
 
 def test_mistakes_are_named_before_training():
-    with pytest.raises(InputError, match="needs f"):
-        Krum()
     with pytest.raises(InputError, match="did you mean 'power'"):
         Krum(f=1, powr=4)
     with pytest.raises(InputError, match="at least 13 nodes, but only 9"):
@@ -241,7 +242,7 @@ def test_mistakes_are_named_before_training():
 )
 def test_each_further_defence_is_a_strategy(name):
     own = {"server_update": lambda arrays: record(trained(8))} if name in ("FLTrust", "Validated") else {}
-    strategy = getattr(strategies, name)(f=1, **own)
+    strategy = getattr(strategies, name)(f=1, seed=0, **own)
     arrays, _ = one_round(strategy, [content(trained(node)) for node in range(9)])
     assert isinstance(strategy, Strategy)
     np.testing.assert_allclose(change(arrays), DEFENCES[strategy.rule.name](DELTAS.astype(float), 1), atol=1e-5)
