@@ -110,7 +110,13 @@ LIES = {
 }
 
 
-@pytest.mark.parametrize("settings", [{}, {"strategy": "recommended"}, {"algorithm": "scaffold", "weighted": False}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "scaffold", "weighted": False},
+        *(pytest.param(s, marks=pytest.mark.slow) for s in ({}, {"strategy": "recommended"})),
+    ],
+)
 def test_f_liars_move_the_model_and_the_score_by_a_bounded_amount(settings):
     settings = settings | {"model": "normed:make", "metrics": "auc"}
     honest, model = federate("honest", 7, **settings)
