@@ -131,10 +131,10 @@ def _privacy(summary: dict[str, Any]) -> list[str]:
     if summary["epsilon"] is None:
         lines = [
             f"The model has no epsilon: {'; '.join(summary['no_epsilon'])}.",
-            f"Each client's noisy updates alone spent at most epsilon = {summary['epsilon_of_updates']:.3g}, {delta}.",
+            f"The noisy updates alone cost each client at most epsilon = {summary['epsilon_of_updates']:.3g}, {delta}.",
         ]
     else:
-        lines = [f"Each client has spent at most epsilon = {summary['epsilon']:.3g}, {delta}."]
+        lines = [f"This model cost each client at most epsilon = {summary['epsilon']:.3g}, {delta}."]
     if _is_scored(summary):
         return [*lines, "Epsilon does not cover the samples that the score comes from."]
     return [*lines, "Private clients keep their scores, unless their operators pass --reveal-scores."]

@@ -1,17 +1,25 @@
 """Clipping and noise on the clients, their accounting, and Flower's wrappers that would be false around a rule."""
 
 import os
+import sys
+import traceback
 
 import hedgerow
 import numpy as np
 import pytest
 import torch
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.client import Client
+from flwr.clientapp import ClientApp
+from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server.workflow import SecAggPlusWorkflow
 from hedgerow import InputError, private, protect
+from hedgerow.common.secrecy import WITHHELD
+from hedgerow.flower.messages import new_message
 from hedgerow.numerics.privacy import privatise
 from hedgerow.strategies import Mean, Median
-from plain_flower import APIS, START, TRUTH, Nodes, descend, gap
+from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
 from scipy import optimize, stats
 
 MESSAGE, OLDER = APIS.values()
@@ -93,6 +101,144 @@ def test_a_client_stops_when_its_budget_is_spent(api):
     grid = Nodes(private(api.app(descend), clip=1, noise=1, rounds=2, reveal="loss"), 3)
     api.run(protect(api.make("FedAvg", START), "mean"), grid, START, 3)
     assert len(grid.errors) == 3 and "budget of 2 rounds" in grid.errors[0]
+
+
+def fit(client):
+    return client.to_client().fit(FitIns(ndarrays_to_parameters(list(START.values())), {}))
+
+
+def updates_from(build, tries=4):
+    for sent in range(tries):
+        try:
+            fit(build(sent))
+        except InputError as error:
+            assert "privacy budget" in str(error)
+            return sent
+    return tries
+
+
+def test_a_node_has_one_budget_whatever_the_server_calls_it_or_its_run():
+    def node(config):
+        client_fn = OLDER.client_fn(descend)
+        own = Context(0, 0, {"partition-id": 0}, RecordDict(), {})
+        return lambda k: private(lambda _: client_fn(own), clip=1, noise=1, rounds=2)(
+            Context(k, k, config, RecordDict(), {"name": k})
+        )
+
+    configs = [{"partition-id": 0}, {"partition-id": 1}, {"data": "a"}, {"data": "b"}, {}]
+    assert [updates_from(node(config)) for config in configs] == [2] * 5
+    assert [updates_from(node(config)) for config in [*configs, {"partition-id": 0, "batch": 8}]] == [0] * 6
+
+
+def test_a_lone_client_that_is_rebuilt_for_each_message_needs_a_name_and_then_keeps_count():
+    def build(**name):
+        return private(OLDER.client_fn(descend)(Nodes(None).contexts[0]), clip=1, noise=1, rounds=2, **name)
+
+    with pytest.raises(InputError, match="Wrap the client_fn"):
+        build()
+    assert [updates_from(lambda _, name=name: build(name=name)) for name in "aba"] == [2, 2, 0]
+
+
+SIMULATION = """
+import hedgerow
+from flwr.serverapp import ServerApp
+from flwr.simulation import run_simulation
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+
+app, server = hedgerow.private(ClientApp(), clip=1, noise=1, rounds=2), ServerApp()
+app.train()(lambda message, context: Message(RecordDict(), reply_to=message))
+
+@server.main()
+def main(grid, context):
+    while len(nodes := list(grid.get_node_ids())) < 2:
+        pass
+    asked = ([Message(RecordDict(), node, "train") for node in nodes] for _ in range(3))
+    print("answers:", [sum(reply.has_content() for reply in grid.send_and_receive(each)) for each in asked])
+
+run_simulation(server, app, 2, backend_config={"client_resources": {"num_cpus": 1}, "init_args": {"num_cpus": 1}})
+"""
+
+
+@pytest.mark.slow
+def test_each_simulated_node_has_a_budget_for_one_simulation(commands, flower_environment, tmp_path):
+    simulation = commands.start(sys.executable, "-c", SIMULATION, env=flower_environment)
+    assert simulation.wait(240) == 0 and "answers: [2, 2, 0]" in simulation.output, simulation.output
+    assert not (tmp_path / "state").exists()
+
+
+def leak(*_):
+    raise ValueError("Ada" + " Lovelace")
+
+
+def test_the_text_of_an_exception_stays_on_the_node(api, caplog):
+    for app in (api.app(leak), api.app(descend, leak), ClientApp(lambda context: leak())):
+        grid = Nodes(private(app, clip=1, noise=1, reveal="loss"), 2)
+        api.run(api.make("FedAvg", START), grid, START)
+        assert grid.errors and all(WITHHELD in error for error in grid.errors)
+    assert "Ada Lovelace" in caplog.text
+
+
+@pytest.mark.parametrize("client_fn", [lambda context: leak(), OLDER.client_fn(leak)])
+def test_a_client_fn_keeps_it_too_even_from_a_traceback(client_fn):
+    with pytest.raises(InputError, match=WITHHELD) as raised:
+        fit(private(client_fn, clip=1, noise=1)(Nodes(None).contexts[0]))
+    assert "Ada Lovelace" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_an_error_that_an_app_returns_loses_its_text():
+    app = private(ClientApp(), clip=1, noise=1)
+    app.train()(lambda message, _: Message(Error(3, "Ada Lovelace"), reply_to=message))
+    assert app(new_message(RecordDict(), 0, "train"), Nodes(None).contexts[0]).error.reason == WITHHELD
+
+
+@pytest.mark.parametrize("code", [Code.OK, Code.FIT_NOT_IMPLEMENTED])
+def test_a_status_carries_nothing_out(code):
+    class Own(Client):
+        def fit(self, ins):
+            return FitRes(Status(code, "Ada Lovelace"), ins.parameters, 123, {"loss": 0.5})
+
+    result = fit(private(Own(), clip=1, noise=1))
+    assert (result.status, result.num_examples, result.metrics) == (Status(code, ""), 1, {})
+    assert bool(result.parameters.tensors) == (code == Code.OK)
+
+
+def test_an_array_whose_shape_counts_the_rows_is_not_sent(api, caplog):
+    grid = Nodes(private(api.app(lambda node, arrays: arrays | {"2": np.zeros(40 + node)}), clip=1, noise=1), 2)
+    api.run(api.make("FedAvg", START), grid, START)
+    assert WITHHELD in grid.errors[0] and "a shape has no noise" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda app: private(app, clip=1e-3, noise=1e-3), lambda app: hedgerow.attacked(app, "sign-flip")]
+)
+def test_a_wrapper_takes_a_client_fn_of_a_cid(wrap):
+    seen = []
+
+    def client_fn(cid: str):
+        seen.append(cid)
+        return OLDER.client_fn(descend)(Nodes(None).contexts[int(cid)])
+
+    OLDER.run(OLDER.make("FedAvg", START), grid := Nodes(ClientApp(wrap(client_fn)), 2), START)
+    assert set(seen) == {"0", "1"} and not any("TypeError" in error for error in grid.errors)
+
+
+def test_handlers_that_are_added_after_wrapping_are_called_and_altered():
+    app, events = hedgerow.attacked(private(ClientApp(), clip=1, noise=1e-9), "sign-flip"), []
+
+    @app.lifespan()
+    def lifespan(context):
+        events.append("entered")
+        yield
+
+    @app.train("tune")
+    def train(message, context):
+        return Message(RecordDict({"arrays": record({"w": [30.0, 40.0]})}), reply_to=message)
+
+    request = new_message(RecordDict({"arrays": record({"w": [0.0, 0.0]})}), 0, "train.tune")
+    reply = app(request, Nodes(None).contexts[0])
+    np.testing.assert_allclose(reply.content["arrays"]["w"].numpy(), [-0.6, -0.8], atol=1e-6)
+    assert events == ["entered"]
 
 
 def test_a_private_client_does_not_hand_over_its_model():
