@@ -141,7 +141,7 @@ def test_so_does_one_under_flowers_workflow(monkeypatch):
 
 
 def test_a_run_that_only_evaluates_does_not():
-    strategy = protect(MESSAGE.strategies.FedAvg(fraction_train=0.0), "median")
+    strategy = protect(MESSAGE.strategies.FedAvg(fraction_train=0.0, min_train_nodes=0), "median")
     assert MESSAGE.run(strategy, Nodes(MESSAGE.app(descend)), START)[1] == 3
 
 
