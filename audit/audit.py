@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import tomli_w
 
 from ..attacks.attack import NO_ATTACK
 from ..common.errors import HedgerowError, InputError
@@ -14,19 +13,18 @@ from ..common.locking import exclusive, is_unused
 from ..experiment.config import Config
 from ..experiment.plan import Plan
 from ..experiment.records import read_json, read_metrics
-from ..experiment.sources import FORMAT_VERSION, read_toml, require_version
+from ..experiment.sources import FORMAT_VERSION, read_stored, require_version, write_settings
 from ..server.planning import make_plan
 from ..study.backdoors import course_of
-from .candidates import Candidate, backdoors, named, quick_attacks, slow_attacks
-from .halving import affordable, cost_of, default_budget, search
+from .candidates import Candidate, backdoors, leaving_early, named, quick_attacks, slow_attacks, standard_attacks
+from .halving import default_budget, search
 from .result import AUDIT, SETTINGS, describe
 from .runs import Finding, OnRun, Runs, worst_first
 
 OPTIONS = "options.json"
 _ABSENT, _UNATTACKED = Candidate("absent", "own"), Candidate(NO_ATTACK, "own")
 _CEILING: dict[str, Any] = {"strategy": "mean", "f": None, "quorum": 1}
-_MOST_CONFIRMATIONS, _BREAKING_ATTACKS = 3, 3
-_BACKDOOR_SHARE = 0.1
+_BREAKING_ATTACKS = 3
 # A defence is broken when it falls this far below the ceiling; or, with no accuracy, when its loss is this many times.
 _BROKEN_GAP, _BROKEN_RATIO = 0.1, 2
 
@@ -52,25 +50,30 @@ def run_audit(
         breaking_point = breaking_point or stored.get("breaking_point", False)
         _write(directory / OPTIONS, {"budget": budget, "breaking_point": breaking_point})
         runs = Runs(config, directory, jobs, ray_address, on_run)
-        triggered = _promising_backdoors(runs, backdoors(plan), _BACKDOOR_SHARE * budget)
+        earlier = runs.finished_earlier()
+        standard, triggered = standard_attacks(plan), backdoors(plan)
         as_set = [] if config.attack == NO_ATTACK else [named(config.attack)]
         runs.queue("ceiling", [_ABSENT], **_CEILING)
         runs.queue("no attack", [_UNATTACKED], same_f=True)
         runs.queue("as set", as_set)
         runs.queue("backdoors", triggered)
-        found = search(runs, plan, slow_attacks(plan), quick_attacks(plan), (1 - _BACKDOOR_SHARE) * budget)
+        found = search(runs, plan, standard, slow_attacks(plan), quick_attacks(plan), budget)
         ceiling = _one(runs, "ceiling", _ABSENT, **_CEILING)
         unattacked = _one(runs, "no attack", _UNATTACKED, same_f=True)
         if not found:
             raise HedgerowError(f"no attack could be run: {next(iter(runs.failures.values()))}")
-        backdoor = _by_success(runs.run("backdoors", triggered))
-        if config.attack not in {finding.config.attack for finding in [*found, *backdoor]}:
-            found += runs.run("as set", as_set)
+        planted = _by_success(runs.run("backdoors", triggered))
+        found += planted + runs.run("backdoors", [leaving_early(plan, best.candidate) for best in planted[:1]])
+        tried = {finding.config.attack for finding in found}
+        found += runs.run(
+            "as set", [other for other in dict.fromkeys([*as_set, *earlier]) if other.attack not in tried]
+        )
         if unattacked.quality < worst_first(found)[0].quality:
             # The attackers' best plan is never to start. `--attack none` would not say so, as it also sets f to 0.
             found += runs.run("full length", [Candidate(f"absent:from={config.rounds + 1}", "own")])
-        findings = [*_confirmed(runs, [*found, *backdoor]), unattacked]
-        result = describe(runs, ceiling, findings, backdoor) | {"budget": budget}
+        findings = [*_confirmed(runs, found), unattacked]
+        result = describe(runs, ceiling, findings, _by_success(findings))
+        result |= {"budget": budget, "standard": [candidate.attack for candidate in (*standard, *triggered)]}
         if breaking_point:
             result["breaking_point"] = _breaking_point(runs, plan, worst_first(found)[:_BREAKING_ATTACKS])
         result["failures"] = runs.failures
@@ -89,11 +92,11 @@ def _begin(config: Config, directory: Path, resume: bool) -> dict[str, Any]:
     if (directory / SETTINGS).exists():
         if not resume:
             raise InputError(f"{directory} already holds an audit; add --resume to continue it, or choose another")
-        if differences := Config.of(read_toml(directory / SETTINGS)).differences(config):
+        if differences := Config.of(read_stored(directory / SETTINGS)).differences(config):
             raise InputError(f"cannot resume {directory} with other settings: {'; '.join(differences)}")
     stored = read_json(directory / OPTIONS) if (directory / OPTIONS).exists() else {}
     require_version(stored.get("format_version", FORMAT_VERSION), directory / OPTIONS)
-    write_atomically(directory / SETTINGS, tomli_w.dumps({"format_version": FORMAT_VERSION} | config.values()).encode())
+    write_settings(directory / SETTINGS, config)
     return stored
 
 
@@ -109,30 +112,17 @@ def _one(runs: Runs, stage: str, candidate: Candidate, **changes: Any) -> Findin
     return found[0]
 
 
-def _promising_backdoors(runs: Runs, candidates: Sequence[Candidate], budget: float) -> Sequence[Candidate]:
-    """Those to run at full length. If the budget is short, brief runs choose one."""
-    if cost_of(candidates) <= budget:
-        return candidates
-    tried = affordable(candidates, 10 * (budget - 1))
-    if len(tried) < 2:
-        return candidates[:1]
-    rounds = max(int(runs.config.rounds * (budget - 1) / cost_of(tried)), 1)
-    return [finding.candidate for finding in _by_success(runs.run("brief backdoors", tried, rounds))][:1]
-
-
 def _by_success(findings: Sequence[Finding]) -> list[Finding]:
-    def success(finding: Finding) -> tuple[float, float]:
-        course = course_of(read_metrics(finding.path))
-        return (course.on_leaving, course.final) if course else (0, 0)
-
-    return sorted(findings, key=success, reverse=True)
+    """Those that measured a backdoor, the most successful first."""
+    courses = [(course, finding) for finding in findings if (course := course_of(read_metrics(finding.path)))]
+    return [finding for _, finding in sorted(courses, key=lambda pair: (-pair[0].on_leaving, -pair[0].final))]
 
 
 def _confirmed(runs: Runs, findings: Sequence[Finding]) -> list[Finding]:
+    """The worst first. That one ran as the user would run it, so no run that is listed is below it."""
     ranked = worst_first(findings)
-    for _ in range(_MOST_CONFIRMATIONS):
-        if not ranked[0].confirmed:
-            ranked = worst_first([runs.confirm(ranked[0]), *ranked[1:]])
+    while not ranked[0].confirmed:
+        ranked = worst_first([runs.confirm(ranked[0]), *ranked[1:]])
     return ranked
 
 
@@ -141,17 +131,25 @@ def _breaking_point(runs: Runs, plan: Plan, worst: Sequence[Finding]) -> dict[st
     holds, breaks, trials = 0, (most := max(plan.config.clients // 2, 1)) + 1, []
     while breaks - holds > 1:
         count = (holds + breaks) // 2
+        stage, changes = f"{count} attackers", {"byzantine": count, "f": plan.rule.f}
         attacks = [finding.candidate for finding in worst]
-        runs.queue(f"{count} attackers", attacks, byzantine=count, f=plan.rule.f)
+        runs.queue(stage, attacks, **changes)
         ceiling = _one(runs, "ceiling", _ABSENT, **_CEILING, byzantine=count)
-        if not (found := runs.run(f"{count} attackers", attacks, byzantine=count, f=plan.rule.f)):
+        found = runs.run(stage, attacks, **changes)
+        if not any(_is_broken(finding, ceiling) for finding in found):
+            standard = standard_attacks(replace(plan, config=plan.config.model_copy(update=changes)))
+            found += runs.run(stage, standard, **changes)
+        if not found:
             raise HedgerowError(f"no attack could be run with {count} attackers: {[*runs.failures.values()][-1]}")
-        (accuracy, gain), (best, best_gain) = (lowest := worst_first(found)[0]).quality, ceiling.quality
-        classifies = ceiling.summary["accuracy"] is not None
-        broken = accuracy < best - _BROKEN_GAP if classifies else gain < _BROKEN_RATIO * best_gain
+        broken = _is_broken(lowest := worst_first(found)[0], ceiling)
         holds, breaks = (holds, count) if broken else (count, breaks)
-        key = "accuracy" if classifies else "loss"
+        key = "loss" if ceiling.summary["accuracy"] is None else "accuracy"
         scores = {"ceiling": ceiling.summary[key], "worst": lowest.summary[key], "attack": lowest.config.attack}
         trials.append({"attackers": count, **scores, "broken": broken})
     trials.sort(key=lambda trial: trial["attackers"])
     return {"attackers": breaks if breaks <= most else None, "f": plan.rule.f, "trials": trials}
+
+
+def _is_broken(finding: Finding, ceiling: Finding) -> bool:
+    (accuracy, gain), (best, best_gain) = finding.quality, ceiling.quality
+    return gain < _BROKEN_RATIO * best_gain if ceiling.summary["accuracy"] is None else accuracy < best - _BROKEN_GAP

@@ -57,6 +57,17 @@ def _each(level: Level, specs: str, start: float = 0.0, stop: float = 1.0, final
     return [Candidate(spec, level, start, stop, final) for spec in specs.split()]
 
 
+# The published attacks at their defaults, the usual strengths of IPM, and silence. No budget leaves one of them out.
+_STANDARD = [
+    *_each("own", "noise sign-flip label-flip poisoned-fl absent"),
+    *_each("updates", "ipm:epsilon=100 ipm:epsilon=10 ipm:epsilon=0.5 alie min-max min-sum fang mimic"),
+    *_each("rule", "adaptive optimal-alie optimal-ipm"),
+]
+_BACKDOORS = [
+    *_each("updates", "constrained-backdoor"),
+    *_each("own", "backdoor:scale=1 model-replacement backdoor:trigger=blend,scale=1 distributed-backdoor:scale=1"),
+    *_each("own", "neurotoxin"),
+]
 # In each list, those that most often do most harm come first, since a small budget reaches only those.
 # These drift or learn. At first they look harmless, or even helpful, so a brief run says nothing about them.
 _SLOW = [
@@ -80,30 +91,29 @@ _SLOW = [
     *_each("rule", "search:goal=down"),
 ]
 _QUICK = [
-    *_each("updates", "ipm:epsilon=100 drift:along=swap,length=1,help=0.3"),
-    *_each("own", "noise sign-flip drift:along=zero,length=1,knowledge=colluding"),
+    *_each("updates", "drift:along=swap,length=1,help=0.3"),
+    *_each("own", "drift:along=zero,length=1,knowledge=colluding"),
     *_each("updates", "ipm:epsilon=100", start=0.85, final=15),
-    *_each("updates", "stall:strength=1 alie:z=1.5 min-max mimic"),
+    *_each("updates", "stall:strength=1 alie:z=1.5"),
     *_each("rule", "flatter:along=swap,length=1,help=0.4 search:goal=spread,horizon=1,patience=0"),
-    *_each("rule", "optimal-alie adaptive optimal-ipm"),
-    *_each("own", "label-flip ipm:epsilon=10,knowledge=colluding"),
-    *_each("updates", "ipm:epsilon=0.5 fang stall:strength=1,peers=1 dead-relu:length=3"),
+    *_each("own", "ipm:epsilon=10,knowledge=colluding"),
+    *_each("updates", "stall:strength=1,peers=1 dead-relu:length=3"),
     *_each("rule", "search:goal=swap", start=0.8, final=50),
-    *_each("updates", "stall:strength=2,noise=2,decay=0.97 alie:z=-1.5 min-sum min-max:along=mean"),
+    *_each("updates", "stall:strength=2,noise=2,decay=0.97 alie:z=-1.5 min-max:along=mean"),
     *_each("updates", "ipm:epsilon=100,jitter=1 ipm:epsilon=100,on=5,off=20"),
-    *_each("own", "absent noise:mean=-0.1 targeted-flip:classes=3,source=1,target=0,scale=2"),
+    *_each("own", "noise:mean=-0.1 targeted-flip:classes=3,source=1,target=0,scale=2"),
     *_each("own", "ipm:epsilon=100,knowledge=colluding", start=0.95, final=5),
 ]
 # What an attacked round costs, in rounds with no attack, where the attack tries updates on the rule.
 _COSTS = {"search": 2.0, "flatter": 1.5, "optimal-ipm": 2.0, "optimal-alie": 2.0}
-# They leave early, to show how long their work lasts.
-_BACKDOORS = [
-    *_each("updates", "constrained-backdoor", stop=0.8),
-    *_each("own", "backdoor:scale=1 model-replacement backdoor:trigger=blend distributed-backdoor", stop=0.8),
-    *_each("own", "neurotoxin", stop=0.8),
-]
+# The part of a run after which a backdoor's attackers leave, to show how long their work lasts.
+_LEAVING = 0.8
 # Each of these is a strength, to be doubled and halved.
 _STRENGTHS = ("length", "epsilon", "z", "strength", "scale", "help")
+
+
+def standard_attacks(plan: Plan) -> list[Candidate]:
+    return _usable(plan, _STANDARD)
 
 
 def slow_attacks(plan: Plan) -> list[Candidate]:
@@ -119,7 +129,7 @@ def quick_attacks(plan: Plan) -> list[Candidate]:
 def named(spec: str) -> Candidate:
     """Every informed attack is shown the rule, so one that is not listed may have used it."""
     name, given = parse_spec(spec)
-    listed: list[Level] = [other.level for other in (*_QUICK, *_SLOW, *_BACKDOORS) if other.name == name]
+    listed: list[Level] = [other.level for other in (*_STANDARD, *_QUICK, *_SLOW, *_BACKDOORS) if other.name == name]
     level = (
         max(listed, key=list(LEVELS).index)
         if listed
@@ -131,17 +141,17 @@ def named(spec: str) -> Candidate:
 
 
 def backdoors(plan: Plan) -> list[Candidate]:
-    leaving = [_leaving_when_evaluated(plan, candidate) for candidate in _BACKDOORS]
-    return _usable(plan, leaving) if plan.config.evaluation == "server" else []
+    """They are standard attacks too, where the server can measure their success."""
+    return _usable(plan, _BACKDOORS) if plan.config.evaluation == "server" else []
 
 
-def _leaving_when_evaluated(plan: Plan, candidate: Candidate) -> Candidate:
-    """A backdoor that left between two evaluations could fade before it was scored."""
+def leaving_early(plan: Plan, candidate: Candidate) -> Candidate:
+    """It leaves in a round that is evaluated, since it could fade before the next."""
     rounds, every = plan.config.rounds, plan.config.evaluate_every
-    last = math.ceil(candidate.stop * rounds)
+    last = math.ceil(_LEAVING * rounds)
     evaluated = last - last % every
     # Half a round less, because `spec` rounds up.
-    return replace(candidate, stop=(evaluated - 0.5) / rounds) if 0 < evaluated < last else candidate
+    return replace(candidate, stop=(evaluated - 0.5) / rounds if 0 < evaluated < last else _LEAVING)
 
 
 def variations(plan: Plan, candidate: Candidate) -> list[Candidate]:

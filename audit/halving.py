@@ -38,15 +38,22 @@ def affordable(candidates: Sequence[Candidate], budget: float) -> list[Candidate
 
 
 def search(
-    runs: Runs, plan: Plan, slow: Sequence[Candidate], quick: Sequence[Candidate], budget: float
+    runs: Runs,
+    plan: Plan,
+    standard: Sequence[Candidate],
+    slow: Sequence[Candidate],
+    quick: Sequence[Candidate],
+    budget: float,
 ) -> list[Finding]:
-    """The findings at full length, for about `budget` full runs."""
+    """The findings at full length, for about `budget` full runs. The standard attacks all run, beside that budget."""
+    runs.queue("standard", standard)
     rounds, every = plan.config.rounds, [one for pair in zip_longest(quick, slow) for one in pair if one]
     brief = max(round(rounds * max(_BRIEF * budget / cost_of(quick), _SHORTEST_PART)), _FEWEST_ROUNDS)
     longer = max(round(_LONGER_PART * rounds), 2 * brief)
     if cost_of(every) <= budget or longer >= rounds:
         tried = affordable(every, budget) or every[:1]
-        return _refined(runs, plan, runs.run("full length", tried), budget - cost_of(tried))
+        found = [*runs.run("full length", tried), *runs.run("standard", standard)]
+        return _refined(runs, plan, found, budget - cost_of(tried))
     seeded = affordable(slow, _SEEDED * budget)
     slow = affordable(slow[len(seeded) :], _SLOW * budget * rounds / longer)
     quick = affordable(quick, _BRIEF * budget * rounds / brief) or quick[:1]
@@ -59,7 +66,7 @@ def search(
     # The worst runs whatever the budget, and so does one that needs the least knowledge.
     certain = [*ranked[:1], *[candidate for candidate in ranked if candidate.level == "own"][:1]]
     chosen = affordable(list(dict.fromkeys([*certain, *ranked])), budget)
-    return runs.run("full length", list(dict.fromkeys([*seeded, *certain, *chosen])))
+    return runs.run("full length", list(dict.fromkeys([*standard, *seeded, *certain, *chosen])))
 
 
 def _promising(findings: Sequence[Finding]) -> list[Candidate]:

@@ -4,18 +4,20 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from ..attacks.attack import NO_ATTACK
 from ..engines.launch import run_experiment
 from ..experiment.config import Config
 from ..experiment.records import read_summary
-from ..study.grid import Sweep, cell_name
-from ..study.manifest import cell_path, last_line
+from ..study.grid import Sweep
+from ..study.manifest import MANIFEST, cell_namer, cell_path, last_line, read_manifest
 from ..study.sweep import default_jobs, run_sweep, summary_of, unfinished
-from .candidates import Candidate
+from .candidates import Candidate, named
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ class Runs:
         """Have these made along with the next `run`, so that no worker waits for want of work."""
         configs = [self._config_for(candidate, rounds or self.config.rounds, changes) for candidate in candidates]
         for candidate, config in zip(candidates, configs, strict=True):
-            if (name := cell_name(config)) not in self._failed:
+            if (name := self._name_of(config)) not in self._failed:
                 self._queued[name] = _Job(stage, config, candidate.cost * config.rounds)
         return configs
 
@@ -79,10 +81,21 @@ class Runs:
             self._make_queued(folder)
         found = {}
         for candidate, config in zip(candidates, configs, strict=True):
-            if summary := summary_of(folder, name := cell_name(config)):
+            if summary := summary_of(folder, name := self._name_of(config)):
                 found[name] = Finding(candidate, config, cell_path(folder, name), summary, self._runs_as_asked)
         self.findings |= found
         return list(found.values())
+
+    def finished_earlier(self) -> list[Candidate]:
+        """The attacks that have had a full run, which a search with another budget might not choose again."""
+        folder = self.directory / SWEEP
+        cells = read_manifest(folder, taken_out=True).cells if (folder / MANIFEST).exists() else {}
+        tried = {name: named(cell.attack) for name, cell in cells.items() if cell.attack != NO_ATTACK}
+        return [
+            candidate
+            for name, candidate in tried.items()
+            if name == self._name_of(self._config_for(candidate, self.config.rounds, {})) and summary_of(folder, name)
+        ]
 
     def _make_queued(self, folder: Path) -> None:
         # The longest start first, so that the workers end together.
@@ -108,6 +121,10 @@ class Runs:
         if not finished:
             self.on_run("confirming", 1, 1, config.attack, summary)
         return replace(finding, path=path, summary=summary, confirmed=True)
+
+    @cached_property
+    def _name_of(self) -> Callable[[Config], str]:
+        return cell_namer(self.directory / SWEEP)
 
     @property
     def _runs_as_asked(self) -> bool:

@@ -34,7 +34,8 @@ def audit(
     plugins: run.Plugins = None,
     assignments: run.Assignments = None,
     budget: Annotated[
-        int | None, Option(min=1, max=10_000, help="About how many full runs to spend: by default 16 to 100.")
+        int | None,
+        Option(min=1, max=10_000, help="Full runs to spend beside the standard attacks: by default 16 to 100."),
     ] = None,
     breaking_point: Annotated[
         bool, Option("--breaking-point", help="Also find how many attackers break the defence.")

@@ -20,7 +20,10 @@ def main() -> None:
     for result in read_results(arguments.sweep)[1]:
         if result.percent is not None:
             config = read_config(result.path)
-            rows.append(config.values() | {"accuracy_percent": result.percent, "device": config.device.split(":")[0]})
+            spelling = result.published.spelling if result.published else {}
+            rows.append(
+                config.values() | spelling | {"accuracy_percent": result.percent, "device": config.device.split(":")[0]}
+            )
     table = pd.DataFrame(rows, columns=COLUMNS).drop_duplicates(CELL, keep="last")
     table.to_csv(arguments.into, index=False, float_format="%.2f")
 

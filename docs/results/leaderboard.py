@@ -13,7 +13,7 @@ from hedgerow.audit.audit import run_audit
 from hedgerow.audit.result import AUDIT, SETTINGS
 from hedgerow.common.files import write_atomically
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.sources import read_toml
+from hedgerow.experiment.sources import read_stored
 from hedgerow.strategies import RULES, PreAggregator
 
 HERE = Path(__file__).parent
@@ -32,7 +32,7 @@ USUAL = {
 
 
 def add(folder: Path) -> None:
-    result, config = json.loads((folder / AUDIT).read_text()), Config.of(read_toml(folder / SETTINGS))
+    result, config = json.loads((folder / AUDIT).read_text()), Config.of(read_stored(folder / SETTINGS))
     if result["failures"]:
         raise SystemExit(f"{folder} is incomplete, since these runs failed: {', '.join(result['failures'])}")
     key, attacks = {name: getattr(config, name) for name in KEY}, result["attacks"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from commands import BIN, free_port, model_gap, summary, until
+from commands import BIN, free_port, model_gap, records, summary, until
 from hedgerow.attacks import ATTACKS
 from hedgerow.audit import candidates, halving
 from hedgerow.audit.audit import run_audit
@@ -71,6 +71,30 @@ def test_an_audit_of_a_plugin_is_stopped_resumed_and_reproduced(commands, hedger
         assert summary(f"case-{place}")["loss"] == entry["loss"]
     page = Path("audit/report/index.html").read_text()
     assert all(text in page for text in ("from above only", result["worst_attack"], "Backdoors", "&lt;b&gt;no luck"))
+
+
+@pytest.mark.slow
+def test_the_smallest_budget_reports_nothing_kinder_than_a_standard_attack():
+    settings = SMALL | {"strategy": "median", "partition": "dirichlet", "rounds": 30, "threads": 1}
+    result = run_audit(Config.of(settings), Path("audit"), budget=1)
+    worst = {level: result["attacks"][spec]["accuracy"] for level, spec in result["by_knowledge"].items()}
+    standard = {"own": "label-flip sign-flip noise", "updates": "ipm alie fang mimic min-sum", "rule": "optimal-ipm"}
+    for level, specs in standard.items():
+        for spec in specs.split():
+            alone = run_experiment(Config.of(settings | {"attack": spec}), Path(spec)).summary
+            assert result["worst"] <= worst[level] <= alone["accuracy"]
+    for spec in ("backdoor", "distributed-backdoor", "model-replacement", "neurotoxin"):
+        run_experiment(Config.of(settings | {"attack": spec}), Path(spec))
+        assert result["attacks"][result["backdoor"]]["backdoor"]["on_leaving"] >= records(spec)[-1]["backdoor_success"]
+    assert any("until=" in spec and entry["backdoor"] for spec, entry in result["attacks"].items())
+
+
+@pytest.mark.slow
+def test_an_audit_that_resumes_with_a_smaller_budget_forgets_no_finding():
+    config = Config.of(SMALL | {"strategy": "median", "rounds": 4, "threads": 1})
+    first = run_audit(config, Path("audit"), budget=8)
+    again = run_audit(config, Path("audit"), budget=1, resume=True)
+    assert again["attacks"].keys() >= first["attacks"].keys() and again["worst"] <= first["worst"]
 
 
 def test_the_ceiling_is_the_mean_of_the_honest_clients():
@@ -137,12 +161,16 @@ class Tabled(Runs):
 @pytest.mark.parametrize("budget", [18, 40, 90])
 @pytest.mark.parametrize(
     ("worst", "shows_after"),
-    [("fang", 0), ("drift:along=zero,length=2,help=0.3", 300), ("flatter:along=grow,length=1,help=0.4", 900)],
+    [
+        ("dead-relu:length=3", 0),
+        ("drift:along=zero,length=2,help=0.3", 300),
+        ("flatter:along=grow,length=1,help=0.4", 900),
+    ],
 )
 def test_the_search_keeps_to_its_budget_and_finds_the_worst(budget, worst, shows_after):
     plan = make_plan(Config.of(SMALL | {"rounds": 1000}))
     runs = Tabled(plan.config, worst, shows_after)
-    found = halving.search(runs, plan, candidates.slow_attacks(plan), candidates.quick_attacks(plan), budget)
+    found = halving.search(runs, plan, [], candidates.slow_attacks(plan), candidates.quick_attacks(plan), budget)
     assert 0.8 * budget < sum(runs.costs.values()) <= budget
     assert {finding.config.rounds for finding in found} == {1000}
     assert worst_first(found)[0].config.attack == worst
@@ -153,6 +181,7 @@ def test_every_listed_attack_is_valid_on_digits():
     plan = make_plan(Config.of(SMALL | {"rounds": 100}))
     assert candidates.slow_attacks(plan) == candidates._SLOW and candidates.quick_attacks(plan) == candidates._QUICK
     assert candidates.backdoors(plan) == candidates._BACKDOORS
+    assert candidates.standard_attacks(plan) == candidates._STANDARD
 
 
 @pytest.mark.parametrize(
@@ -160,7 +189,7 @@ def test_every_listed_attack_is_valid_on_digits():
 )
 def test_backdoors_leave_in_a_round_that_is_evaluated_if_one_comes_early_enough(rounds, every, last):
     plan = make_plan(Config.of(SMALL | {"rounds": rounds, "evaluate_every": every}))
-    assert {one.spec(rounds).rpartition("until=")[2] for one in candidates.backdoors(plan)} == {str(last)}
+    assert candidates.leaving_early(plan, candidates.named("backdoor")).spec(rounds) == f"backdoor:until={last}"
 
 
 @pytest.mark.parametrize(
