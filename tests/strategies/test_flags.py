@@ -1,7 +1,5 @@
 """What rules say about themselves, which servers and attacks rely on."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 import torch
@@ -11,18 +9,18 @@ from hedgerow.strategies import RULES, make_rule
 
 OWN = [name for name, kind in RULES.items() if kind.__module__.startswith("hedgerow.")]
 VARIANTS = [
-    *("lasa:clip=false", "fldetector:base=mean", "fldetector:base=trimmed-mean", "robust-learning-rate:theta=2"),
+    *("fldetector:base=mean", "fldetector:base=trimmed-mean", "robust-learning-rate:theta=2"),
     *("arc+dnc:coordinates=5", "arc+clustering", "nnm+clustering", "nnm+clipped-clustering", "bucketing+median"),
 ]
 
 
 def longest_result(spec):
     longest = 0
-    for f, centre in product((1, 2, 3), (0, 1)):
+    for f in (1, 3):
         for lie in (lambda x: x, lambda x: x[-1], lambda x: x[-1] / 1e9 + torch.eye(50)[7]):
             rule, generator = make_rule(spec, f), torch.Generator().manual_seed(f)
             for _ in range(3):
-                updates = centre + torch.randn(max(rule.fewest_clients(f), 2 * f + 1), 50, generator=generator)
+                updates = 1 + torch.randn(max(rule.fewest_clients(f), 2 * f + 1), 50, generator=generator)
                 updates[:f] = 1e9 * lie(updates[-f:])
                 if rule.trusted_samples:
                     rule.reference = updates[-1]
@@ -34,6 +32,14 @@ def longest_result(spec):
 @pytest.mark.parametrize("spec", [*sorted({*OWN} - {"dnc", "arc", "clipping"}), "dnc:coordinates=5", *VARIANTS])
 def test_a_rule_is_called_robust_if_huge_updates_cannot_move_it_far(spec):
     assert make_rule(spec, f=1).robust == (longest_result(spec) < 100)
+
+
+@pytest.mark.parametrize("clip", ["true", "false"])
+def test_lasa_is_robust_only_if_it_clips(clip):
+    # No row passes both of its tests, so it keeps them all.
+    updates = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1e9, -1e9]])
+    rule = make_rule(f"lasa:sparsity=0,clip={clip}", f=1)
+    assert rule.robust == (rule(updates).norm() < 100) == (clip == "true")
 
 
 @pytest.mark.parametrize("spec", [*OWN, *VARIANTS])

@@ -48,7 +48,7 @@ def test_order_of_clients_does_not_matter(name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("scale", [2.0**-110, 2.0**110])
 def test_scales_with_tiny_and_huge_updates(name, scale):
-    lengths = {"autogm": f":lambda={2 * scale}", "centered-clipping": f":tau={10 * scale}"}
+    lengths = {"autogm": f":lambda={2 * scale}"}
     x = updates(1)
     assert_close(make_rule(name + lengths.get(name, ""), f=5)(x * scale), make_rule(name, f=5)(x).astype(float) * scale)
 

@@ -48,9 +48,10 @@ def clip(vector, radius):
     return vector if length <= radius else vector * radius / length
 
 
-def centered_clipping(x, centre=0.0, tau=10.0, iterations=5):
+def centered_clipping(x, centre=0.0, tau=None, iterations=5):
     for _ in range(iterations):
-        centre = centre + np.mean([clip(row - centre, tau) for row in x], axis=0)
+        radius = tau or np.median(np.linalg.norm(x - centre, axis=1))
+        centre = centre + np.mean([clip(row - centre, radius) for row in x], axis=0)
     return centre
 
 
