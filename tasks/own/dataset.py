@@ -332,9 +332,11 @@ def _same_groups(one: np.ndarray | None, other: np.ndarray | None) -> bool:
 def _axes_of_one_unit(training: np.ndarray) -> tuple[int, ...]:
     """The axes, such as time or a picture's rows, along which every place covers much of the whole range."""
     lows, highs, axes = training.min(axis=0).astype(float), training.max(axis=0).astype(float), []
+    background = (training == lows.min()).mean(axis=0)
     for axis in range(lows.ndim):
         others = tuple(other for other in range(lows.ndim) if other != axis)
-        ranges = highs.max(axis=others) - lows.min(axis=others)
-        if ((ranges >= (highs.max() - lows.min()) / 4) | (highs.max(axis=others) == 0) & (ranges == 0)).all():
+        wide = highs.max(axis=others) - lows.min(axis=others) >= (highs.max() - lows.min()) / 4
+        # A picture's margin is nearly blank, and has no unit of its own.
+        if (wide | (background.mean(axis=others) > 0.95)).all():
             axes.append(axis + 1)
     return tuple(axes)

@@ -1,8 +1,9 @@
 """Which of a folder's pictures belong to which class, split and person."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -32,7 +33,7 @@ class Picture(NamedTuple):
 
 def pictures_in(root: Path, level: Level | None) -> list[Picture]:
     """The training pictures by class, and then any test pictures."""
-    files = _files(root)
+    files = _files(root, (Path(top, name) for top, _, names in os.walk(root, followlinks=True) for name in names))
     # Archives often unpack into one more folder, around the whole or around each split.
     while len(tops := {parts[0] for parts in files}) == 1 and any(len(parts) > 2 for parts in files):
         root = root / tops.pop()
@@ -59,20 +60,17 @@ def pictures_as_released(root: Path) -> list[Picture]:
     return [
         picture
         for held_out, side in enumerate([folders.get("train", root), *test[:1]])
-        for picture in sorted(Picture(p[0].casefold(), side.joinpath(*p), bool(held_out), "") for p in _files(side))
+        for picture in sorted(
+            Picture(parts[0].casefold(), side.joinpath(*parts), bool(held_out), "")
+            for parts in _files(side, side.glob("*/**/*"))
+        )
     ]
 
 
-def _files(folder: Path) -> list[Parts]:
+def _files(folder: Path, paths: Iterable[Path]) -> list[Parts]:
     """The pictures in its folders. Hidden files, such as those that macOS adds, are passed over."""
-    found = [
-        path.relative_to(folder).parts
-        # A recursive pattern follows no links, and both splits and classes may be links.
-        for pattern in ("*/*", "*/*/**/*")
-        for path in folder.glob(pattern)
-        if path.suffix.lower() in _SUFFIXES
-    ]
-    return [parts for parts in found if not any(part.startswith((".", "__MACOSX")) for part in parts)]
+    found = (path.relative_to(folder).parts for path in paths if path.suffix.lower() in _SUFFIXES)
+    return [p for p in found if len(p) > 1 and not any(part.startswith((".", "__MACOSX")) for part in p)]
 
 
 def _split_named(name: str) -> str | None:

@@ -60,7 +60,7 @@ class Torch(OwnDataset):
 
     def suit_reference_model(self) -> None:
         if self.standardise is None and not self.reads_as_released:
-            self.standardise = True
+            self.standardise = True  # pyright: ignore[reportIncompatibleVariableOverride]
             self._forget_inputs()
 
     def input_parts(self) -> Sequence[Sequence[Part]]:

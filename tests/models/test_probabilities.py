@@ -2,6 +2,7 @@
 
 import hedgerow as api
 import numpy as np
+import pandas
 import pytest
 import torch
 from hedgerow.common.errors import InputError
@@ -43,6 +44,16 @@ def test_sigmoids_are_scored_as_shares_of_their_sum(sigmoid):
     assert run.summary["loss"] == pytest.approx(-shares.log().mean().item(), rel=1e-4)
     # A softmax of ten sigmoids cannot give a loss below log(1 + 9 / e) = 1.46.
     assert run.summary["loss"] < 1.3
+
+
+def test_predictions_are_the_models_own_probabilities():
+    rows = pandas.DataFrame({"x": np.linspace(-3, 3, 100), "label": ["a"] * 50 + ["b"] * 50})
+    rows.to_csv("rows.csv", index=False)
+    model = nn.Sequential(nn.Linear(1, 2), nn.Softmax(dim=1))
+    run = api.run(dataset="rows.csv", model=model, **HONEST | {"rounds": 30})
+    model.load_state_dict(run.state_dict())
+    own = model(torch.tensor((rows[["x"]].to_numpy() - run.data["input_shift"]) / run.data["input_scale"]).float())
+    assert np.allclose(run.predict(rows)["probability_a"], own[:, 0].detach(), atol=1e-5) and own.max() > 0.9
 
 
 def test_a_stored_run_keeps_its_second_softmax():

@@ -156,6 +156,7 @@ def test_each_sensor_of_a_window_is_standardised_whichever_axis_it_is_on(channel
 
 def test_the_pixels_of_floating_point_pictures_share_one_scale():
     x = np.pad(np.random.default_rng(0).random((200, 6, 6)), [(0, 0), (1, 1), (1, 1)])
+    x[::50, 0, 3] = 0.01
     assert np.size(arrays(x=x, y=Y).notes()["input_scale"]) == 1
 
 
