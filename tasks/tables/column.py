@@ -76,6 +76,11 @@ class Column:
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.texts))
 
+    @property
+    def is_in_blocks(self) -> bool:
+        """Whether equal cells are all next to each other."""
+        return bool(np.count_nonzero(np.diff(self.codes)) == len(self.texts) - 1)
+
     def gaps(self, also: Collection[str] = ()) -> np.ndarray:
         """Which texts mark a missing cell."""
         markers = self.missing.union(also)

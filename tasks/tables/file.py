@@ -33,10 +33,16 @@ class TableFile:
     ) -> None:
         self.origin, self.options, self.schema, self.lines = options.path, options, schema, rows.index.to_numpy()
         self.missing = [*((schema and schema.missing) or []), *_MARKER.findall(options.missing or "")]
+        # Workbooks and DataFrames give every date a time.
+        midnights = [
+            f"{text} 00:00:00" for text in self.missing if not options.is_first_reading and dates.is_date(text)
+        ]
         self.columns: dict[str, Column] = {}
         self.row_names: Column | None = None
         for number, (name, cells) in enumerate(zip(names, rows.astype(object).to_numpy().T, strict=True)):
-            column = Column.of(name or str(number + 1), f"{self.origin}, {place}", self.lines, cells, self.missing)
+            column = Column.of(
+                name or str(number + 1), f"{self.origin}, {place}", self.lines, cells, self.missing + midnights
+            )
             if key(name) in self.columns:
                 raise InputError(f"{self.origin} has two columns named {excerpt(key(name), 60)!r}")
             if key(name):

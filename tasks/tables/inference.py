@@ -112,6 +112,9 @@ def _feature(
         return left_out(read, "looks like an id")
     kind = told or (checked_kind_of(read) if checked else kind_of(read))
     if kind == "category":
+        # In a schema to share it stays, since other sites may have other texts.
+        if checked and not fewest and len(column.texts) == 1:
+            return left_out(read, "is the same in every row")
         categories = _categories(table, column, bool(told), _held_by(column, people, fewest))
         return {"type": kind, "categories": categories} if categories else left_out(read, "has only rare texts")
     way_on = f"correct it, or add missing=TEXT, categories={column.option} or ignore={column.option}"
@@ -207,7 +210,7 @@ def _classes(table: TableFile, column: Column, told: bool) -> list[str]:
 
 def _refuse_rare_classes(column: Column, people: People, fewest: int) -> None:
     """A class cannot be left out as a category can, since a site that has it would be refused."""
-    tells_nothing = column.each(lambda text: whole_number(text) is not None or is_yes_or_no(text))
+    tells_nothing = column.each(lambda text: len(text) == 1 or whole_number(text) is not None or is_yes_or_no(text))
     column.refuse(
         ~_held_by(column, people, fewest) & ~tells_nothing,
         f"is a class that fewer than {fewest} people have, and a schema is shared; to name it anyway, list the "

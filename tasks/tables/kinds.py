@@ -6,7 +6,7 @@ import numpy as np
 
 from .column import Column
 from .dates import is_date
-from .numerals import Numbers, has_symbol
+from .numerals import Numbers, has_symbol, numeral
 from .spelling import key
 
 # With no more different values than this, a column such as 1, 2, 3+ is a list of options.
@@ -17,7 +17,8 @@ _ID_IF_UNIQUE = re.compile(r"#|index|idx|row|key|obs|case|subject|patient|record
 _NAME = re.compile(r"(first|last|given|family|middle|maiden|sur|fore) ?name")
 _FRACTION = re.compile(r"-?\d*\.\d*[1-9]")
 _HASH = re.compile(r"(?=.*[a-f])[\da-f-]{16,}", re.IGNORECASE)
-_CALENDAR = re.compile(r"day|doy|week|minute|time")
+_COUNTS_TIME = re.compile(r"day|doy|week|month|year|hour|minute|time|\bage")
+_STARTS = {"0", "1", "100", "101", "1000", "1001", "10000", "10001", "100000", "100001"}
 _YEAR_AND_MONTH = len("2024-01")
 
 
@@ -86,23 +87,30 @@ def left_out(read: Numbers, reason: str) -> str:
     return f"{reason}, and is left out, as with ignore={read.column.option}; {keep} keeps it"
 
 
+def has_fractions(column: Column) -> bool:
+    return any(map(_FRACTION.fullmatch, column.texts))
+
+
 def is_id(column: Column) -> bool:
     """Whether many different values only tell rows or people apart, by the column's name or by their look."""
     if len(column.texts) <= MANY:
         return False
     if _ID.fullmatch(name := words_of(column.name)) or _NAME.fullmatch(name):
-        return not any(map(_FRACTION.fullmatch, column.texts))
-    if (
-        sum(text[:1].isalpha() or bool(_HASH.fullmatch(text)) for text in column.texts[:100])
-        <= min(len(column.texts), 100) / 2
-    ):
+        return not has_fractions(column)
+    if has_fractions(column) or any(map(is_date, column.texts[:MANY])):
         return False
-    read = Numbers(column)
-    if read.share(read.readable | column.each(is_date)) > 0.1 and not _HASH.fullmatch(column.texts[0]):
+    texts = column.texts[~column.gaps()]
+    if all(map(str.isdecimal, texts)):
+        # 1, 1, 2, 2, 2, 3 and so on, from where people start to count.
+        counted = texts[0] in _STARTS and (np.diff(texts.astype(float)) == 1).mean() >= 0.9
+        return bool(counted and column.is_in_blocks and len(texts) < len(column) and not _COUNTS_TIME.search(name))
+    if all(map(_HASH.fullmatch, texts)):
+        return True
+    if sum(any(numeral(text)[:2]) for text in texts[:100]) > len(texts[:100]) / 10:
         return False
     # Codes such as P-001 differ only in their digits. Other texts are ids if each has only a few rows.
-    forms = {re.sub(r"\d+", "0", text) for text in column.texts[~read.gaps]}
-    return len(forms) == 1 or 4 * len(column.texts) > len(column) or all(map(_HASH.fullmatch, column.texts[~read.gaps]))
+    are_codes = len({re.sub(r"\d+", "0", text) for text in texts}) == 1
+    return len(column) - column.counts[column.gaps()].sum() < len(texts) * (FEW if are_codes else 4)
 
 
 def counts_rows(read: Numbers, values: np.ndarray) -> bool:
@@ -111,9 +119,11 @@ def counts_rows(read: Numbers, values: np.ndarray) -> bool:
     if len(values) < FEW or read.unit or (values % 1).any():
         return False
     steps, different = np.diff(values), len(np.unique(values))
-    runs_one_way = max((steps > 0).mean(), (steps < 0).mean()) >= 0.95 and different >= 0.95 * len(values)
+    # A measurement by which the rows were sorted has wide steps and yet some ties.
+    distinct = different == len(values) or (different >= 0.95 * len(values) and np.median(np.abs(steps)) <= 3)
+    runs_one_way = distinct and max((steps > 0).mean(), (steps < 0).mean()) >= 0.95
     # So many measurements in so narrow a range would have repeated, but for a chance of 1 in 20,000.
     never_repeats = different == len(values) >= MANY and len(values) ** 2 >= 20 * np.ptp(values)
     # Joined files each count from the start, but so do ages and the days of a year.
     restarts = (steps == 1).mean() >= 0.95 and values.min() in (0, 1) and different > 60
-    return bool(runs_one_way or never_repeats or (restarts and not _CALENDAR.search(key(read.column.name))))
+    return bool(runs_one_way or never_repeats or (restarts and not _COUNTS_TIME.search(key(read.column.name))))

@@ -12,26 +12,25 @@ from ...common.errors import InputError, excerpt
 from ..own.splitting import every_fifth, groups_of
 from .column import Column
 from .file import TableFile
-from .kinds import MANY, is_id, words_of
+from .kinds import MANY, has_fractions, is_id, words_of
 from .spelling import key, loose
 
 log = logging.getLogger(__name__)
 
 _WHO = (
-    r"(?:patient|patienten|paciente|paziente|pat|pt|subject|subj|usubj|sub|participant|person|individual|respondent"
-    r"|volunteer|donor|resident|member|beneficiary|bene|customer|cust|client|user|student|pupil|employee|child|infant"
-    r"|mother|animal|speaker|player)"
+    r"(?:patient|paciente|paziente|subject|subj|participant|person|individual|respondent|volunteer|beneficiary"
+    r"|customer|client|user|student|pupil|employee|speaker|player)"
 )
-_NUMBER = r"(?:id|ids|identifier|uid|uuid|guid|key|code|no\.?|nr\.?|nbr|num|number|nummer|ref|hash|pseudonym|#)"
+_WHO_IN_SHORT = r"(?:patienten|pat|pt|sub|usubj|donor|resident|member|bene|cust|child|infant|mother|animal)"
+_NUMBER = r"(?:id|identifier|uid|uuid|guid|key|code|no\.?|nr\.?|nbr|num|number|nummer|ref|hash|pseudonym|#)"
 _PERSON_ID = re.compile(
-    rf"(?:.* |unique|anon)?{_WHO} ?{_NUMBER}|{_NUMBER} ?(?:del? |du )?{_WHO}|uniquepid|(?:.* )?(?:mrn|ssn|e?mpi)"
-    rf"|(?:medical record|med rec|nhs|chi|chart|social security|national|insurance) ?{_NUMBER}"
+    rf"(?:.* |unique|anon)?(?:{_WHO}|{_WHO_IN_SHORT}) ?{_NUMBER}(?<!child num)(?<!child number)"
+    rf"|(?:id|nr|code) ?(?:del? |du )?{_WHO}|uniquepid|(?:.* )?(?:mrn|ssn|empi)"
+    rf"|(?:medical record|med rec|nhs|chi|chart|social security|national) ?{_NUMBER}"
 )
 # These may also name something else, such as a school's subject or a drug.
-_MAYBE_PERSON = re.compile(rf"{_WHO}|[pse]?id|rid|(?:(?:{_WHO}|full) ?)?name|e ?mail(?: address)?|pseudonym")
-_MAYBE_ID = re.compile(
-    rf"(?:case|record|study|hospital|account|file|sample|family|household) ?{_NUMBER}?|case|{_NUMBER}"
-)
+_MAYBE_PERSON = re.compile(rf"{_WHO}|[pser]?id|(?:(?:{_WHO}|full) ?)?name|e ?mail(?: address)?|pseudonym")
+_MAYBE_ID = re.compile(rf"(?:case|record|study|hospital|account|file|sample|family|household) ?{_NUMBER}|case|record")
 _FEWEST = 5
 
 
@@ -69,9 +68,12 @@ def people_in(table: TableFile, skipped: tuple[str | None, ...] = ()) -> People:
 def is_personal(column: Column) -> bool:
     """Whether its name and values say that it tells people apart."""
     name = words_of(column.name)
-    if not (_PERSON_ID.fullmatch(name) or _MAYBE_PERSON.fullmatch(name)):
+    if not (_PERSON_ID.fullmatch(name) or _MAYBE_PERSON.fullmatch(name)) or has_fractions(column):
         return False
     texts = column.texts[~column.gaps()]
+    # A few clients are sites, and a few codes are kinds of patient.
+    if re.search("client|code", name):
+        return len(texts) > MANY
     if _PERSON_ID.fullmatch(name):
         return len(texts) > 1
     are_codes = all(re.search(r"\d", text) for text in texts)
@@ -84,11 +86,16 @@ def _candidates(columns: list[Column], row_names: Column | None) -> Iterator[Peo
     sure = [column for column in personal if _PERSON_ID.fullmatch(words_of(column.name))]
     yield from _fewest_first([_by(column) for column in sure if column.counts[column.gaps()].sum() < len(column) / 2])
     yield from (people for people in _fewest_first(list(map(_by, personal))) if people.repeat)
-    repeating = [column for column in columns if MANY < len(column.texts) < len(column)]
-    ids = [column for column in repeating if _MAYBE_ID.fullmatch(words_of(column.name)) or is_id(column)]
+    ids = [column for column in columns if MANY < len(column.texts) < len(column) and _may_be_id(column)]
     for people in _fewest_first(list(map(_by, [*ids, *filter(None, [row_names])]))):
         if people.repeat and np.bincount(people.numbers).max() <= len(people.numbers) / 10:
             yield people
+
+
+def _may_be_id(column: Column) -> bool:
+    """A bare "no" or "code" is as often a measurement, and counts only if the rows are in its order."""
+    name = words_of(column.name)
+    return bool(_MAYBE_ID.fullmatch(name) or (re.fullmatch(_NUMBER, name) and column.is_in_blocks) or is_id(column))
 
 
 def _fewest_first(choices: list[People]) -> list[People]:

@@ -59,7 +59,7 @@ def refuse_placeholders(
             # A long tail reaches far from the schema's shift too, but only on the positive side.
             is_wrong = _lies_apart(value, rest, dated) and distance > (5 if dated or value < 0 else 30)
         else:
-            is_wrong = bool(scaling) and distance > 30
+            is_wrong = bool(scaling) and distance > 30 and (dated or value < 0)
         wrong = wrong | ((values == value) & is_wrong)
     if wrong.any():
         text = excerpt(column.texts[column.codes[wrong.argmax()]], 40)
@@ -82,31 +82,43 @@ def refuse_other_units(table: TableFile, columns: Sequence[Measured]) -> None:
 
     A site with other patients seldom does both, so it may lie much further from the schema before it is refused.
     """
-    judged = [(each, *_compare(each)) for each in columns if len(each.values) >= FEW]
-    others_moved = max((distance for _, distance, factor in judged if factor == 1), default=0)
+    judged = [(each, _distance(each), _factor(each)) for each in columns if len(each.values) >= FEW]
+    moved = sorted((distance for _, distance, factor in judged if factor == 1), reverse=True)
     for (column, values, shift, scale), distance, factor in judged:
-        alike = distance > min(3 + 3 * others_moved, 10) and len(values) >= 3 * FEW
-        beyond_reach = distance > 20 and not 2 / 3 < np.median(values) / (shift or scale) < 3 / 2
-        is_other = beyond_reach or factor > 50 or (factor > 8 and distance > 3) or (factor > 1 and alike)
+        others = max(moved[int(factor == 1 and distance == moved[0]) :][:1], default=0)
+        lower, median, upper = np.percentile(values, [25, 50, 75])
+        is_other = (
+            factor > 50
+            or (factor > 8 and distance > 3)
+            or (factor > 1 and distance > 2.5 + 3 * others and len(values) >= 3 * FEW)
+            # Degrees differ by more than a factor, and a mean near zero is the same in every unit.
+            or (distance > 20 + 3 * others and abs(shift) > scale and not 2 / 3 < median / shift < 3 / 2)
+            or upper - lower > 50 * scale
+            or (upper > lower and np.abs(values).max() < scale / 100 and values.min() < 0)
+        )
         if is_other and key(column.name) not in table.unusual:
             raise ColumnError(
-                f"{table.origin}: column {excerpt(column.name, 60)!r} seems to be in another unit: its median is "
-                f"{np.median(values):.4g}, and the schema expects {shift:.4g} give or take {scale:.4g}; convert it "
-                f"or, if it is right, add unusual={column.option}",
+                f"{table.origin}: column {excerpt(column.name, 60)!r} seems to be in another unit: the middle half of "
+                f"its values lie from {lower:.4g} to {upper:.4g}, and the schema expects {shift:.4g} give or take "
+                f"{scale:.4g}; convert it or, if it is right, add unusual={column.option}",
                 column.name,
             )
 
 
-def _compare(measured: Measured) -> tuple[float, float]:
-    """How many scales the median lies from the shift, and by what factor mean and spread both differ, or else 1."""
+def _distance(measured: Measured) -> float:
+    return abs(np.median(measured.values) - measured.shift) / measured.scale
+
+
+def _factor(measured: Measured) -> float:
+    """By how much the mean and the spread both differ from the schema's, up or down, or else 1."""
     _, values, shift, scale = measured
-    distance, mean, spread = abs(np.median(values) - shift) / scale, values.mean(), values.std()
+    mean, spread = values.mean(), values.std()
     # A mean near zero says nothing of the unit, and nor do a few rare events.
     if mean * shift <= 0 or abs(shift) < scale / 2 or not spread or np.count_nonzero(values) < len(values) / 2:
-        return distance, 1
+        return 1
     by_mean, by_spread = math.log(mean / shift), math.log(spread / scale)
     alike = abs(by_mean) > math.log(1.8) and abs(by_spread - by_mean) < min(abs(by_mean) / 2, 1)
-    return distance, math.exp(abs(by_mean)) if alike else 1
+    return math.exp(abs(by_mean)) if alike else 1
 
 
 def refuse_other_codes(table: TableFile, column: Column, categories: Sequence[str], unknown: np.ndarray) -> None:
@@ -115,7 +127,7 @@ def refuse_other_codes(table: TableFile, column: Column, categories: Sequence[st
         return
     ours, theirs = set(map(loose, column.texts[unknown])), set(map(loose, categories))
     initials = ours <= {text[0] for text in theirs} or theirs <= {text[0] for text in ours}
-    numbered = all(map(str.isdigit, ours)) != all(map(str.isdigit, theirs))
+    numbered = len(column) >= FEW and all(map(str.isdigit, ours)) != all(map(str.isdigit, theirs))
     if 2 <= len(ours) <= len(theirs) and (initials or numbered or ours | theirs <= _YES_OR_NO):
         column.refuse(
             unknown,

@@ -114,12 +114,15 @@ def _holds_fractions(read: Numbers, feature: Number) -> bool:
     present = ~read.gaps
     if feature.unit != "%" or not present.any() or not read.column.typed[present].all():
         return False
-    return bool(abs(np.median(read.plain[present]) - feature.shift) <= 5 * feature.scale)
+    median = np.median(read.plain[present])
+    return bool(abs(median - feature.shift) <= max(5 * feature.scale, abs(median / 100 - feature.shift)))
 
 
 def _has_scaling(table: TableFile, feature: Number | Date) -> bool:
-    """Whether another table's values are known. A scale of 1 is also what a constant or an unscaled column gets."""
-    return bool(table.schema) and not (feature.scale == 1 and feature.shift in (0, feature.fill))
+    """Whether the schema tells what to expect. Hedgerow writes a scale of 1 for a constant or an unscaled column."""
+    return bool(table.schema) and not (
+        feature.scale == 1 and feature.fill is not None and feature.shift in (0, feature.fill)
+    )
 
 
 def _unfold(table: TableFile, column: Column, feature: Category) -> tuple[np.ndarray, np.ndarray]:

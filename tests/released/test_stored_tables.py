@@ -1,4 +1,8 @@
-"""Runs on a table that Hedgerow 0.1.0 stored. In `messy` it took an id, $30 and NA as features and categories."""
+"""Runs on a table that earlier releases stored.
+
+In `messy`, 0.1.0 took an id, $30 and NA as features and categories. In `visits`, 0.2.0 took a row count, -999 and
+1900-01-01 as values, dropped a per cent sign, made up a class 0, and put patients on both sides of its splits.
+"""
 
 import shutil
 from pathlib import Path
@@ -6,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
-from commands import model_gap
+from commands import model_gap, summary
 from hedgerow import load
 
 
 @pytest.fixture(autouse=True)
 def _stored():
-    shutil.copytree(Path(__file__).with_name("tables-0.1.0"), ".", dirs_exist_ok=True)
+    for release in ("0.1.0", "0.2.0"):
+        shutil.copytree(Path(__file__).with_name(f"tables-{release}"), ".", dirs_exist_ok=True)
 
 
 def outputs_by_hand(run, table):
@@ -54,3 +59,14 @@ def test_they_resume(hedgerow, name):
 def test_a_clean_table_trains_as_it_did(hedgerow):
     hedgerow("run clean/config.toml --out again")
     assert model_gap("clean", "again") < 1e-5
+
+
+def test_a_run_keeps_the_features_classes_and_splits_that_a_new_one_would_not_have(hedgerow):
+    assert "sheet=NAME" in hedgerow("run --dataset visits.xlsx:label=grade --out new", status=2)
+    hedgerow("predict visits visits.xlsx --out out.csv")
+    pandas.testing.assert_frame_equal(pandas.read_csv("out.csv"), pandas.read_csv("visits-predictions.csv"), atol=1e-6)
+    schema = Path("visits/schema.json").read_text()
+    for rounds in (3, 4):
+        hedgerow(f"run --resume --rounds {rounds} --out visits")
+    assert model_gap("visits", "visits-longer") < 1e-5 and Path("visits/schema.json").read_text() == schema
+    assert summary("visits")["loss"] == pytest.approx(summary("visits-longer")["loss"], abs=1e-5)

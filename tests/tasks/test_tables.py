@@ -87,6 +87,7 @@ def test_an_option_settles_a_doubt():
         ([*range(20), "<5"], "'<5' is not a finite number, as others in its column are; correct it, or add missing="),
         ([*range(20), "7b"], "'7b' is not a plain number"),
         ([*range(20), "inf"], "'inf' is not a finite number"),
+        ([f"{n} {'kg' if n % 3 else 'lb'}" for n in range(50, 90)], "'51 lb' is not written like the numbers"),
     ],
 )
 def test_a_doubtful_cell_is_refused_with_its_place(cells, cause):
@@ -150,23 +151,40 @@ def test_rows_without_a_label_are_left_out(labels, classes, rows, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "cells", "is_kept"),
+    ("name", "cells"),
     [
-        ("PassengerId", range(30), False),
-        ("patient_id", [n // 2 for n in range(60)], False),
-        ("Unnamed: 0", range(30), False),
-        ("who", [f"P-{n}" for n in range(30)], False),
-        ("t", range(30), True),
-        ("remark", ["checked"] * 30, True),
+        ("PassengerId", range(30)),
+        ("patient_id", [n // 2 for n in range(60)]),
+        ("Unnamed: 0", range(30)),
+        ("who", [f"P-{n}" for n in range(30)]),
+        ("remark", ["checked"] * 30),
+        ("t", range(30)),
+        ("t", range(900, 0, -7)),
+        ("t", RANDOM.integers(1, 5000, 50).cumsum()),
+        ("t", RANDOM.permutation(200)[:150]),
+        ("t", [*range(1, 81), *range(1, 71)]),
+        ("t", [*range(20), "", *range(21, 40)]),
+        ("t", [f"{n}.0" for n in range(30)]),
+        ("t", [1 + n // 3 for n in range(90)]),
     ],
 )
-def test_an_id_or_a_remark_is_never_a_feature_in_silence(name, cells, is_kept, caplog):
-    assert len(with_column(cells, name=name).notes()["features"]) == 1 + is_kept and "ignore=" in caplog.text
+def test_an_id_a_counter_or_a_remark_is_left_out(name, cells, caplog):
+    assert with_column(cells, name=name).notes()["features"] == ["other"] and "ignore=" in caplog.text
 
 
 def test_measurements_are_not_taken_for_ids(caplog):
     for name in ("paid", "valid", "lipid"):
         assert with_column(AMOUNTS, name=name).notes()["features"] == ["other", name]
+    ages = RANDOM.integers(20, 90, 200)
+    for name, cells in [
+        ("x", np.sort(ages)),
+        ("pt", ages),
+        ("NO", ages),
+        ("patient_age", ages),
+        ("x", np.sort(DAYS / 7)),
+    ]:
+        assert with_column(cells, name=name).notes()["features"] == ["other", name.lower().replace("_", " ")]
+    assert with_column([1, 5] * 9, name="ward_id").notes()["features"] == ["other", "ward id=1", "ward id=5"]
     assert with_column(range(30), "numbers=id", "id").notes()["features"] == ["other", "id"] and not caplog.text
 
 
