@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..common.errors import InputError
+from ..common.errors import HedgerowError, InputError
 from ..engines.grpc.addresses import DEFAULT_ADDRESS, Address
 from .console import RoundProgress, describe, log, require_server_python
 from .tables import sites_dataset
@@ -23,7 +23,9 @@ Algorithm = Annotated[
 ]
 Partition = Annotated[str | None, Option(help="iid, dirichlet:alpha=0.1, or natural for a data set's own users.")]
 Strategy = Annotated[str | None, Option(help="recommended (the default), krum:f=3 or another in `hedgerow list`.")]
-Attack = Annotated[str | None, Option(help="The attack, such as alie, ipm:epsilon=100 or none.")]
+Attack = Annotated[
+    str | None, Option(help="Such as alie or none. The default is ipm:epsilon=100, or none on your data.")
+]
 Clients = Annotated[int | None, Option(help="How many clients, attackers included.")]
 Byzantine = Annotated[int | None, Option(help="How many of them attack: those with the lowest ids.")]
 Rounds = Annotated[int | None, Option(help="How many rounds. With --resume, a larger number adds rounds to a run.")]
@@ -153,3 +155,6 @@ def _train(config: "Config", start: "Callable[[RoundProgress], Run]") -> None:
         raise typer.Exit(stop.exit_code) from None
     print(describe(summary))
     print(f"The run is in {directory}")
+    # Only a deployed run's summary has this key. In an experiment, such an end is a result.
+    if "defended" in summary and summary["skipped_rounds"] == summary["rounds"]:
+        raise HedgerowError("nothing was trained: every round was skipped, and metrics.jsonl says why")

@@ -10,7 +10,11 @@ from .recommended import FIRST, resolved
 IMPLIED: dict[str, Any] = {"data_version": 1}
 # By setting and component, the parameter whose default has changed, and its value then.
 _PARAMETERS = {
-    "strategy": {"centered-clipping": ("tau", "10")},
+    "strategy": {
+        "centered-clipping": ("tau", "10"),
+        "fltrust": ("every_class", "false"),
+        "validated": ("every_class", "false"),
+    },
     "attack": {"backdoor": ("scale", "4"), "distributed-backdoor": ("scale", "4")},
 }
 

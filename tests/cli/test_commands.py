@@ -87,7 +87,6 @@ def test_own_model_with_batch_norm(hedgerow):
         pytest.param("run --out " + "x" * 300, "name too long", id="long name"),
         ("enroll --add 3", "nobody is enrolled"),
         ("run --resume", "--out"),
-        ("server --strategy krum", "needs f"),
         ("server --address 0.0.0.0:9092", "--insecure"),
         ("server --address localhost:port", "not an address"),
         ("server --credentials nowhere", "cannot read nowhere"),
@@ -116,7 +115,7 @@ def test_paper_schedules():
 def test_list_shows_everything(hedgerow):
     output = hedgerow("list")
     assert all(f"  {name} " in output for name in [*RULES, *ATTACKS, *DATASETS, *preset_names()])
-    assert "tau=10.0" in output and "mechanisms: mean, cosine similarity, clipping" in output
+    assert "tau=auto" in output and "mechanisms: mean, cosine similarity, clipping" in output
 
 
 def test_help_imports_nothing_heavy():

@@ -145,6 +145,6 @@ def test_a_run_is_never_overwritten_or_shared():
 def test_a_later_format_is_refused():
     crash(Config(rounds=8), 4)
     path = RUN / "config.toml"
-    path.write_text(path.read_text().replace("format_version = 1", "format_version = 2"))
-    with pytest.raises(InputError, match="format version 2"):
+    path.write_text(path.read_text().replace("format_version = 2", "format_version = 3"))
+    with pytest.raises(InputError, match="format version 3"):
         run_experiment(Config(rounds=8), RUN, resume=True)

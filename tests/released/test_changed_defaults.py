@@ -81,6 +81,7 @@ def test_the_same_file_in_a_new_folder_has_todays_defaults_and_other_cells():
         ("strategy", "nnm+centered-clipping:f=1", "nnm+centered-clipping:f=1,tau=10"),
         ("strategy", "clipping:tau=1e+3+centered-clipping", "clipping:tau=1e+3+centered-clipping:tau=10"),
         ("strategy", "centered-clipping:f=1, tau = auto", "centered-clipping:f=1, tau = auto"),
+        ("strategy", "validated:samples=20", "validated:samples=20,every_class=false"),
         ("attack", "distributed-backdoor:until=8", "distributed-backdoor:until=8,scale=4"),
         ("attack", "backdoor:scale=1", "backdoor:scale=1"),
         ("attack", "constrained-backdoor", "constrained-backdoor"),
