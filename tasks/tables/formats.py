@@ -21,8 +21,6 @@ from .schema import MAX_FEATURES
 from .text import require_size
 
 MAX_CELLS = 2**27
-# Beside its features, a table has a label, and perhaps some ids.
-_MAX_COLUMNS = MAX_FEATURES + 64
 # The comma comes last, since a line with another separator may hold decimal commas.
 _SEPARATORS = "\t;|,"
 _HEADER_WITHIN = 50
@@ -144,5 +142,5 @@ def _library(path: Path, kind: str) -> Iterator[None]:
 def _require_shape(path: Path, rows: int, columns: int, limit: int) -> None:
     if rows * columns > limit:
         raise InputError(f"{path} has {rows * columns:,} cells, counting the empty ones, and the limit is {limit:,}")
-    if columns > _MAX_COLUMNS:
-        raise InputError(f"{path} has {columns:,} columns, and the limit is {MAX_FEATURES:,} features; remove some")
+    if columns > MAX_FEATURES + 1:
+        raise InputError(f"{path} has {columns:,} columns, and the limit is {MAX_FEATURES:,} and a label; remove some")

@@ -17,7 +17,7 @@ from .options import USUAL_LABELS, TableOptions
 from .people import People, is_personal, people_in
 from .plausibility import is_yes_or_no, mark_no_label, refuse_placeholders
 from .preparation import drop_unlabelled, label_gaps, labels
-from .schema import MAX_CLASSES, MAX_FEATURES, Schema
+from .schema import MAX_CLASSES, Schema
 from .spelling import key, loose, whole_number
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,6 @@ def infer(
     skipped = {key(label.name), *table.find_all(options.ignore), *table.find_all(options.client)}
     told = dict.fromkeys(table.find_all(options.numbers), "number")
     told |= dict.fromkeys(table.find_all(options.categories), "category")
-    if (count := len(table.columns.keys() - skipped)) > MAX_FEATURES:
-        raise InputError(f"{table.origin} has {count:,} columns to learn from, and the limit is {MAX_FEATURES:,}")
     columns, reasons = [], []
     for name, column in ((name, column) for name, column in table.columns.items() if name not in skipped):
         feature = _feature(table, Numbers(column), told.get(name), people, training, 0 if name in told else fewest)

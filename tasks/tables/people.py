@@ -111,8 +111,9 @@ def _by(column: Column) -> People:
 
 
 def held_out(table: TableFile, people: People, owners: np.ndarray | None) -> np.ndarray:
-    """The rows of a fifth of each client's people."""
-    chosen = every_fifth(len(people.numbers), owners, people.numbers)
+    """The rows of a fifth of each client's people, or of a fifth of the clients where each is one person."""
+    each_is_a_client = people.repeat and owners is not None and len(np.unique(owners)) == people.numbers.max() + 1
+    chosen = every_fifth(len(people.numbers), None if each_is_a_client else owners, people.numbers)
     if people.repeat and people.column and not chosen.any():
         raise InputError(
             f"{table.origin}: column {excerpt(people.column.name, 40)!r} names too few people to test on a fifth of "

@@ -82,7 +82,7 @@ def test_validation_takes_whole_people():
 
 def test_the_person_is_chosen_among_other_ids_or_named():
     visits = patients(visit_id=np.arange(240), doctor_id=np.arange(240) % 30, patient_id=PERSON, site=PERSON % 3)
-    for options in ("", "ignore=patient_id", "client=site"):
+    for options in ("", "ignore=patient_id", "client=site", "client=patient_id,person=patient_id"):
         assert not on_both_sides(read(visits, options).contents.held_out)
     assert on_both_sides(read(visits, "person=none").contents.held_out)
     assert not on_both_sides(read(visits.assign(client_id=np.arange(240) % 4)).contents.held_out)
