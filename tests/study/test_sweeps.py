@@ -11,6 +11,7 @@ from hedgerow.attacks import ATTACKS
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
+from hedgerow.experiment.migrations import respelt
 from hedgerow.experiment.sources import preset_names, read_source
 from hedgerow.study.figures import learning_curves
 from hedgerow.study.grid import SWEEP_PRESETS, read_sweep
@@ -38,7 +39,7 @@ def run(sweep):
 def test_table2_is_exactly_the_published_table():
     cells = read_sweep("paper-table2").cells.values()
     assert len(cells) == 504
-    assert all(published(config).spelling == {key: getattr(config, key) for key in KEYS} for config in cells)
+    assert all(respelt(published(config).spelling) == config.model_dump(include=set(KEYS)) for config in cells)
 
 
 def test_only_the_studys_own_settings_have_a_published_value():
@@ -50,6 +51,7 @@ def test_only_the_studys_own_settings_have_a_published_value():
     assert published(Config.of(base | {"seed": 3})).percent == 52.28
     for change in ({"rounds": 5999}, {"strategy": "krum:power=4"}, {"byzantine": 4}, {"knowledge": "colluding"}):
         assert published(Config.of(base | change)) is None
+    assert published(Config.of(base | {"strategy": "centered-clipping"})) is None
 
 
 def test_recorded_results_are_full_length_cells_of_table2():
@@ -57,7 +59,7 @@ def test_recorded_results_are_full_length_cells_of_table2():
     assert rows
     for row in rows:
         preset = read_source(f"paper-{row['dataset']}-{row['algorithm']}")
-        assert published(Config.of(preset | {key: row[key] for key in (*KEYS, "rounds", "seed")}))
+        assert published(Config.of(preset | respelt({key: row[key] for key in (*KEYS, "rounds", "seed")})))
 
 
 @pytest.mark.parametrize("preset", preset_names(SWEEP_PRESETS))

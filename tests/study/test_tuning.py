@@ -61,8 +61,7 @@ def test_nothing_is_chosen_until_every_candidate_has_met_every_attack():
     assert "held back" in write_report(OUT, Path("report")).read_text() and not Path("report/paper").exists()
     made_up(TUNED, lambda config: done)
     assert chosen() == {0.1}
-    made_up(f"{TUNED}seed = 1", lambda config: done)
-    made_up(TUNED.replace("0.1, 0.2", "0.1, 0.3"), lambda config: done)
+    made_up(f"{TUNED}seed = [0, 1]", lambda config: None if (config.learning_rate, config.seed) == (0.2, 1) else done)
     assert not chosen()
 
 
