@@ -168,7 +168,7 @@ class Rule(Component, WritingHooks):
 
     def reseed(self, seed: int) -> None:
         """Draw from now on as if `make_rule` had been given this seed."""
-        for part in {self, *self.parts}:
+        for part in (self, *self.parts):
             if "seed" in part.parameters() and vars(part)["seed"] == (part._key or 0) % WORD:
                 vars(part)["seed"] = seed % WORD
             vars(part)["_key"] = seed
@@ -215,9 +215,9 @@ class Rule(Component, WritingHooks):
         if self.has_plugin:
             # Hedgerow's own rules notice in a pass that they make anyway.
             require_finite(rows)
-        context = context or self._round_context
-        with self._drawing(context, rows.device):
-            known = replace(context, ids=sorted(ids), weights=scales)
+        given: RoundContext = self._round_context if context is None else context
+        with self._drawing(given, rows.device):
+            known = replace(given, ids=sorted(ids), weights=scales)
             update, trust, state = step_of(self, rows, known, self.current_state)
         if tuple(update.shape) != rows.shape[1:] or len(trust) != len(rows):
             raise InputError(
