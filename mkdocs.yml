@@ -34,7 +34,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [build/api]
+          paths: [.]
           options:
             heading_level: 3
             members_order: source

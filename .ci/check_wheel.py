@@ -5,14 +5,9 @@ import sys
 import zipfile
 from pathlib import Path
 
-import tomli
-
-folders = tomli.loads(Path("pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
-expected = {
-    package.replace(".", "/") + path.removeprefix(folder)
-    for package, folder in folders.items()
-    for path in subprocess.check_output(["git", "ls-files", folder], text=True).splitlines()
-}
+links = [path.name for path in Path("hedgerow").iterdir() if path.is_symlink()]
+tracked = subprocess.check_output(["git", "ls-files", "hedgerow", *links], text=True).splitlines()
+expected = {f"hedgerow/{path.removeprefix('hedgerow/')}" for path in tracked if not Path(path).is_symlink()}
 packed = {name for name in zipfile.ZipFile(sys.argv[1]).namelist() if ".dist-info/" not in name}
 if packed != expected:
     sys.exit(f"missing from the wheel: {sorted(expected - packed)}; unexpected: {sorted(packed - expected)}")

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 import tomli_w
-from hedgerow.experiment.flower_config import declared_keys
+
+from hedgerow.runs.flower_config import declared_keys
 
 path = Path(__file__).parents[1] / "pyproject.toml"
 table = r"(?m)(?<=^\[tool\.flwr\.app\.config\]\n)(.+\n)*"

@@ -3,7 +3,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from .attack import ATTACKS, Attack
+from hedgerow.attacks.attack import ATTACKS, Attack
 
 
 @ATTACKS.register("absent")

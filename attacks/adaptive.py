@@ -6,9 +6,9 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from ..numerics.geometry import combine, cosines, gram, norms
-from ..strategies.clustering import larger_cluster
-from .attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.numerics.geometry import combine, cosines, gram, norms
+from hedgerow.strategies.clustering import larger_cluster
 
 
 @ATTACKS.register("adaptive")

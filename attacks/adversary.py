@@ -7,13 +7,23 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..common.attributes import Watch
-from ..common.layout import Layout
-from ..common.tensors import Tensors, pack, placed, unpack
-from ..strategies.rule import Rule
-from ..strategies.state import entries_under, prefixed
-from .attack import FORGED, Attack, InformedAttack, Knowledge, Moment, Scene, is_active, shared_draws, terms_of
-from .trials import detached
+from hedgerow.attacks.attack import (
+    FORGED,
+    Attack,
+    InformedAttack,
+    Knowledge,
+    Moment,
+    Scene,
+    is_active,
+    shared_draws,
+    terms_of,
+)
+from hedgerow.attacks.trials import detached
+from hedgerow.common.attributes import Watch
+from hedgerow.common.layout import Layout
+from hedgerow.common.tensors import Tensors, pack, placed, unpack
+from hedgerow.strategies.rule import Rule
+from hedgerow.strategies.state import entries_under, prefixed
 
 _MEMORY, _LENT, _UNINFORMED = "hedgerow.memory.", "hedgerow.lent", "hedgerow.uninformed"
 

@@ -3,9 +3,9 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from ..common.errors import InputError
-from .attack import ATTACKS, InformedAttack, Knowledge, Scene
-from .shifted import spread
+from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.shifted import spread
+from hedgerow.common.errors import InputError
 
 
 @ATTACKS.register("alie")

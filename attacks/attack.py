@@ -11,14 +11,14 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from ..common.attributes import copied_attributes, plugin_classes, replace_attributes
-from ..common.devices import to_device
-from ..common.layout import Layout
-from ..common.randomness import HOST, Purpose, globals_seeded, plugin_draws, stream
-from ..common.spec import Component, Registry, parse_spec
-from ..common.user_code import load_installed_plugins
-from ..strategies.rule import Rule
-from .terms import Terms, split_terms
+from hedgerow.attacks.terms import Terms, split_terms
+from hedgerow.common.attributes import copied_attributes, plugin_classes, replace_attributes
+from hedgerow.common.devices import to_device
+from hedgerow.common.layout import Layout
+from hedgerow.common.randomness import HOST, Purpose, globals_seeded, plugin_draws, stream
+from hedgerow.common.spec import Component, Registry, parse_spec
+from hedgerow.common.user_code import load_installed_plugins
+from hedgerow.strategies.rule import Rule
 
 Knowledge = Mapping[str, Tensor]
 ClientT = TypeVar("ClientT")

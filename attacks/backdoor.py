@@ -6,10 +6,10 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..common.devices import to_device
-from ..common.errors import InputError
-from ..common.randomness import Purpose, stream
-from .attack import ATTACKS, Attack
+from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.common.devices import to_device
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import Purpose, stream
 
 
 @ATTACKS.register("backdoor")

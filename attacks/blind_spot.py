@@ -4,9 +4,9 @@ from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..numerics.geometry import norms_and_products, quotient, row_norms
-from ..strategies.five_debts import FiveDebts
-from .attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.numerics.geometry import norms_and_products, quotient, row_norms
+from hedgerow.strategies.five_debts import FiveDebts
 
 
 @ATTACKS.register("blind-spot")

@@ -6,11 +6,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..common.layout import Slot
-from .attack import ATTACKS, Scene
-from .push import Push
-from .remembering import Memory, running_average
-from .ways import Layer, trained_slots
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.push import Push
+from hedgerow.attacks.remembering import Memory, running_average
+from hedgerow.attacks.ways import Layer, trained_slots
+from hedgerow.common.layout import Slot
 
 # A unit whose updates are this much shorter than the layer's longest has died.
 _DEAD = 0.01

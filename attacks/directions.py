@@ -5,12 +5,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .attack import Scene
-from .dead_relu import towards_dead_units
-from .preference import preferred_direction
-from .remembering import Memory, running_average, typical_length, unit
-from .shifted import spread
-from .ways import Way, direction_of, towards_zero
+from hedgerow.attacks.attack import Scene
+from hedgerow.attacks.dead_relu import towards_dead_units
+from hedgerow.attacks.preference import preferred_direction
+from hedgerow.attacks.remembering import Memory, running_average, typical_length, unit
+from hedgerow.attacks.shifted import spread
+from hedgerow.attacks.ways import Way, direction_of, towards_zero
 
 Goal = Literal[Way, "ascent", "spread", "dead-relu"]
 # Places in a mixture. The last one weighs each attacker's own honest update.

@@ -7,9 +7,9 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from ..numerics.geometry import gram
-from .attack import Scene
-from .remembering import Memory, Remembering, typical_length, unit
+from hedgerow.attacks.attack import Scene
+from hedgerow.attacks.remembering import Memory, Remembering, typical_length, unit
+from hedgerow.numerics.geometry import gram
 
 # From the model's last step alone to its whole way.
 _DECAYS = (0, 0.7, 0.9, 0.97, 0.99, 0.997, 1)

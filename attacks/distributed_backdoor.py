@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..common.errors import InputError
-from .attack import ATTACKS
-from .backdoor import Backdoor
+from hedgerow.attacks.attack import ATTACKS
+from hedgerow.attacks.backdoor import Backdoor
+from hedgerow.common.errors import InputError
 
 
 @ATTACKS.register("distributed-backdoor")

@@ -5,8 +5,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..common.devices import to_device
-from .attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.common.devices import to_device
 
 
 @ATTACKS.register("fang")

@@ -8,10 +8,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..common.errors import InputError
-from .attack import ATTACKS, InformedAttack, Knowledge, Scene
-from .backdoor import Backdoor
-from .remembering import typical_length, unit
+from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.backdoor import Backdoor
+from hedgerow.attacks.remembering import typical_length, unit
+from hedgerow.common.errors import InputError
 
 
 class InformedBackdoor(Backdoor, InformedAttack):

@@ -1,7 +1,7 @@
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from .attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
 
 
 @ATTACKS.register("ipm")

@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from ..common.errors import InputError
-from .attack import ATTACKS, Attack
+from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.common.errors import InputError
 
 
 @ATTACKS.register("label-flip")

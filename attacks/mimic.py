@@ -4,9 +4,9 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from .attack import ATTACKS, Scene
-from .remembering import Memory, Remembering, count, running_average, unit
-from .ways import fixed_signs
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.remembering import Memory, Remembering, count, running_average, unit
+from hedgerow.attacks.ways import fixed_signs
 
 
 @ATTACKS.register("mimic")

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..numerics.geometry import gram, squared_distances
-from .attack import ATTACKS, Scene
-from .shifted import ShiftedMean, spread
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.shifted import ShiftedMean, spread
+from hedgerow.numerics.geometry import gram, squared_distances
 
 
 class WithinHonestDistances(ShiftedMean):

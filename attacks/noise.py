@@ -5,8 +5,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from ..common.devices import to_device
-from .attack import ATTACKS, Attack
+from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.common.devices import to_device
 
 
 @ATTACKS.register("noise")

@@ -9,10 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..numerics.geometry import gram
-from .attack import ATTACKS, Scene
-from .shifted import ShiftedMean, spread
-from .trials import rule_in
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.shifted import ShiftedMean, spread
+from hedgerow.attacks.trials import rule_in
+from hedgerow.numerics.geometry import gram
 
 
 class Optimal(ShiftedMean):

@@ -6,9 +6,9 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from .attack import ATTACKS, Scene
-from .remembering import Memory, Remembering, Seed, count, unit
-from .ways import fixed_signs
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.remembering import Memory, Remembering, Seed, count, unit
+from hedgerow.attacks.ways import fixed_signs
 
 _SHRINK, _LEAST_SCALE = 0.7, 0.5
 

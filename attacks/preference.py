@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..numerics.geometry import combine, gram
-from ..strategies.rule import Rule
-from .attack import Scene
-from .remembering import Memory, typical_length, unit
-from .trials import afresh, rule_in
+from hedgerow.attacks.attack import Scene
+from hedgerow.attacks.remembering import Memory, typical_length, unit
+from hedgerow.attacks.trials import afresh, rule_in
+from hedgerow.numerics.geometry import combine, gram
+from hedgerow.strategies.rule import Rule
 
 # A rule that showed no preference is left alone for this many rounds.
 _PAUSE = 50

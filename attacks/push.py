@@ -7,11 +7,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from .attack import ATTACKS, Scene
-from .disguise import Disguised, peers_of
-from .preference import preferred_direction
-from .remembering import Memory, Seed, typical_length, unit
-from .ways import Layer, Way, direction_of
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.disguise import Disguised, peers_of
+from hedgerow.attacks.preference import preferred_direction
+from hedgerow.attacks.remembering import Memory, Seed, typical_length, unit
+from hedgerow.attacks.ways import Layer, Way, direction_of
 
 
 class Push(Disguised):

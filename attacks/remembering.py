@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from ..numerics.geometry import row_norms
-from .attack import InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import InformedAttack, Knowledge, Scene
+from hedgerow.numerics.geometry import row_norms
 
 Memory = dict[str, Tensor]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -9,14 +9,14 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from ..common.randomness import Purpose, stream
-from ..strategies.rule import Rule
-from ..strategies.state import entries_under, prefixed
-from .attack import ATTACKS, Scene
-from .directions import AIM, MEAN, OWN, PREFERRED, SIZE, Directions, Goal
-from .remembering import Memory, Remembering, Seed, count
-from .trials import Trial, detached
-from .ways import Layer
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.directions import AIM, MEAN, OWN, PREFERRED, SIZE, Directions, Goal
+from hedgerow.attacks.remembering import Memory, Remembering, Seed, count
+from hedgerow.attacks.trials import Trial, detached
+from hedgerow.attacks.ways import Layer
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.strategies.rule import Rule
+from hedgerow.strategies.state import entries_under, prefixed
 
 _COPY = "copy."
 _LARGEST_COEFFICIENT = 100.0

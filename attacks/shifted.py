@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .attack import InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import InformedAttack, Knowledge, Scene
 
 
 class ShiftedMean(InformedAttack):

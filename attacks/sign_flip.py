@@ -2,7 +2,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from .attack import ATTACKS, Attack
+from hedgerow.attacks.attack import ATTACKS, Attack
 
 
 @ATTACKS.register("sign-flip")

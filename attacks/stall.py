@@ -1,9 +1,9 @@
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from .attack import ATTACKS, Scene
-from .disguise import Disguised, peers_of
-from .remembering import Decay, Memory, running_average
+from hedgerow.attacks.attack import ATTACKS, Scene
+from hedgerow.attacks.disguise import Disguised, peers_of
+from hedgerow.attacks.remembering import Decay, Memory, running_average
 
 
 @ATTACKS.register("stall")

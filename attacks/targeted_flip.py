@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..common.errors import InputError
-from .attack import ATTACKS
-from .label_flip import LabelFlip
+from hedgerow.attacks.attack import ATTACKS
+from hedgerow.attacks.label_flip import LabelFlip
+from hedgerow.common.errors import InputError
 
 
 @ATTACKS.register("targeted-flip")

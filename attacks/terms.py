@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..common.errors import InputError
-from ..common.spec import Component
+from hedgerow.common.errors import InputError
+from hedgerow.common.spec import Component
 
 # No Python name has a hyphen, so a key with this prefix is never a parameter of the attack itself.
 PREFIX = "attack-"

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.attributes import copied_attributes, replace_attributes
-from ..strategies.hooks import may_write
-from ..strategies.mean import Mean
-from ..strategies.rule import Rule, Step
-from .attack import Scene
+from hedgerow.attacks.attack import Scene
+from hedgerow.common.attributes import copied_attributes, replace_attributes
+from hedgerow.strategies.hooks import may_write
+from hedgerow.strategies.mean import Mean
+from hedgerow.strategies.rule import Rule, Step
 
 
 def detached(rule: Rule, like: Rule | None = None) -> Rule:

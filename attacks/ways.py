@@ -8,11 +8,11 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from ..common.devices import to_device
-from ..common.layout import Slot
-from ..common.randomness import Purpose, stream
-from .attack import Scene
-from .remembering import Memory, running_average
+from hedgerow.attacks.attack import Scene
+from hedgerow.attacks.remembering import Memory, running_average
+from hedgerow.common.devices import to_device
+from hedgerow.common.layout import Slot
+from hedgerow.common.randomness import Purpose, stream
 
 Way = Literal["signs", "down", "up", "zero", "grow", "swap", "stall"]
 Layer = Annotated[int, Field(ge=-10_000, le=10_000)]

@@ -10,12 +10,13 @@ from tempfile import TemporaryDirectory
 
 import psutil
 import torch
+from measuring import megabytes, ms, table
+
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.records import read_summary
 from hedgerow.experiment.sources import read_source
+from hedgerow.runs.records import read_summary
 from hedgerow.strategies import make_rule
-from measuring import megabytes, ms, table
 
 CLIENTS = (20, 200, 1000)
 PARAMETERS = (10**5, 10**6, 10**7)

@@ -8,12 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
+from measuring import megabytes, table
+
 from hedgerow.engines.grpc.addresses import Address
 from hedgerow.engines.grpc.serving import serve
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.sources import read_source
-from measuring import megabytes, table
 
 
 def client_peak(settings: dict[str, object]) -> float:

@@ -8,13 +8,14 @@ from typing import Any
 from unittest import mock
 
 import psutil
+from measuring import megabytes, table
+from torch import nn
+
 from hedgerow.algorithms import Algorithm
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.plan import Plan
 from hedgerow.server import memory, planning
-from measuring import megabytes, table
-from torch import nn
 
 BASE = {"model": "bench_peaks:wide", "rounds": 3, "local_steps": 2, "checkpoint_seconds": 0, "device": "cpu"}
 UNDEFENDED = {"strategy": "mean", "attack": "none"}

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import hedgerow
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
@@ -13,6 +12,8 @@ from flwr.server import strategy as older
 from flwr.serverapp import strategy as newer
 from flwr.supercore.task_identity import TaskIdentity
 from measuring import ms, race, ratio, table
+
+import hedgerow
 
 CLIENTS = 20
 # The study's CCT, as one array and as many; a small perceptron; and a model of ResNet-18's size.

@@ -13,10 +13,11 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-import hedgerow
 import torch
 from measuring import ms, table
 from playing import our_round
+
+import hedgerow
 
 RELEASE = "dd63151"
 BFLOAT16 = "precision=bfloat16"

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import byzfl
 import torch
 from byzfl.fed_framework import models as byzfl_models
-from hedgerow.experiment.plan import Plan
-from hedgerow.training.dense import product
 from measuring import ms, race, ratio, table
 from playing import Work, our_round
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
+
+from hedgerow.experiment.plan import Plan
+from hedgerow.training.dense import product
 
 
 def ready_batches(plan: Plan) -> list[list[tuple[Tensor, Tensor]]]:

@@ -7,9 +7,10 @@ import byzfl
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
+from measuring import ms, race, ratio, table
+
 from hedgerow.server.relay import RelayGrid
 from hedgerow.strategies import RULES, RobustStrategy, make_rule
-from measuring import ms, race, ratio, table
 
 CLIENTS, PARAMETERS, F = 20, 284_000, 5
 

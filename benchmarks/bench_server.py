@@ -16,6 +16,9 @@ from tempfile import TemporaryDirectory
 
 import grpc
 import numpy as np
+from measuring import megabytes, table
+from torch import nn
+
 from hedgerow.common import protocol
 from hedgerow.common.npy import read_npy, write_npy
 from hedgerow.engines.grpc import wire
@@ -23,10 +26,8 @@ from hedgerow.engines.grpc.addresses import Address
 from hedgerow.engines.grpc.client import open_stream
 from hedgerow.engines.grpc.credentials import Credential
 from hedgerow.engines.grpc.enrolment import client_folder, enroll
-from hedgerow.experiment.records import read_metrics
-from hedgerow.tasks.perceptron import perceptron
-from measuring import megabytes, table
-from torch import nn
+from hedgerow.models.perceptron import perceptron
+from hedgerow.runs.records import read_metrics
 
 ROUNDS = 4
 # The clients, the width of the model's second hidden layer, and the rule.

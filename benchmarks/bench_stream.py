@@ -12,6 +12,8 @@ import flwr.common
 import flwr.server
 import numpy as np
 import torch
+from measuring import ms, ratio, table
+
 from hedgerow.client.participant import Participant
 from hedgerow.common import protocol
 from hedgerow.common.processes import start_child, stop_children
@@ -19,7 +21,6 @@ from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.sources import read_source
 from hedgerow.tasks import MNIST
-from measuring import ms, ratio, table
 
 LAPS = 2
 CONFIG = Config.of(

@@ -9,8 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from hedgerow.experiment.records import read_summary
 from measuring import ms, table
+
+from hedgerow.runs.records import read_summary
 
 USERS = (1000, 600_000)
 WORDS, TWEET_WORDS = 1000, 12

@@ -4,6 +4,7 @@ LEAF seeds each round's draw of clients with the round's number, so all of its r
 """
 
 import numpy as np
+
 from hedgerow.tasks.leaf import Synthetic
 
 ROUNDS, DRAWN, BATCH, RATE, SEEDS = 100, 10, 5, 0.1, 100

@@ -10,23 +10,23 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from ..attacks import make_attack
-from ..attacks.attack import NO_ATTACK
-from ..common import protocol
-from ..common.devices import choose_device
-from ..common.errors import HedgerowError, InputError, unknown
-from ..common.npy import read_npy
-from ..common.user_code import load_plugins
-from ..experiment.config import Config
-from ..experiment.defaults import dataset_spec
-from ..experiment.flower_config import config_of_run
-from ..experiment.participation import attackers_of
-from ..flower.clients import in_simulation
-from ..tasks.models import REFERENCE_MODEL
-from ..tasks.on_device import open_data
-from ..tasks.tables.sites import UnfitError
-from .participant import Participant
-from .privacy import OwnPrivacy
+from hedgerow.attacks import make_attack
+from hedgerow.attacks.attack import NO_ATTACK
+from hedgerow.client.participant import Participant
+from hedgerow.client.privacy import OwnPrivacy
+from hedgerow.common import protocol
+from hedgerow.common.devices import choose_device
+from hedgerow.common.errors import HedgerowError, InputError, unknown
+from hedgerow.common.npy import read_npy
+from hedgerow.common.user_code import load_plugins
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.defaults import dataset_spec
+from hedgerow.experiment.participation import attackers_of
+from hedgerow.flower.clients import in_simulation
+from hedgerow.models.building import REFERENCE_MODEL
+from hedgerow.runs.flower_config import config_of_run
+from hedgerow.tasks.on_device import open_data
+from hedgerow.tasks.tables.sites import UnfitError
 
 log = logging.getLogger(__name__)
 

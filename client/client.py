@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..algorithms import make_algorithm
-from ..algorithms.privacy import check_privacy
-from ..attacks import Attack, InformedAttack, Knowledge, Scene
-from ..attacks.attack import Moment, own_draws, shared_draws
-from ..common.randomness import Purpose, stream
-from ..common.tensors import Tensors
-from ..experiment.config import Training
-from ..numerics.privacy import privatise
-from ..tasks import Dataset, Samples
-from ..training.trainer import Trainer
-from ..training.work import Carried
+from hedgerow.algorithms import make_algorithm
+from hedgerow.algorithms.privacy import check_privacy
+from hedgerow.attacks import Attack, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import Moment, own_draws, shared_draws
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.common.tensors import Tensors
+from hedgerow.experiment.config import Training
+from hedgerow.numerics.privacy import privatise
+from hedgerow.tasks import Dataset, Samples
+from hedgerow.training.trainer import Trainer
+from hedgerow.training.work import Carried
 
 
 class Client(Trainer):

@@ -4,11 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..experiment.config import Training
-from ..experiment.shares import named, scored_shares, seated_users, training_shares
-from ..experiment.trusted_rows import withheld_rows
-from ..tasks import Dataset, Samples
-from ..tasks.users import Users
+from hedgerow.experiment.config import Training
+from hedgerow.experiment.shares import named, scored_shares, seated_users, training_shares
+from hedgerow.experiment.trusted_rows import withheld_rows
+from hedgerow.tasks import Dataset, Samples
+from hedgerow.tasks.users import Users
 
 _scored_shares = lru_cache(maxsize=1)(scored_shares)
 

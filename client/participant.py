@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..attacks import Attack
-from ..attacks.adversary import Orders
-from ..attacks.attack import is_active
-from ..common import protocol
-from ..common.budget import Budget
-from ..common.errors import InputError, excerpt
-from ..common.secrecy import WITHHELD, RefusalError, withheld
-from ..common.tensors import pack, vector_bytes
-from ..evaluation.metrics import every_score
-from ..tasks.model_state import Values
-from ..tasks.models import REFERENCE_MODEL
-from ..tasks.on_device import DataFile
-from ..tasks.tables.sites import SiteTable, UnfitError
-from .client import attack_with
-from .privacy import OwnPrivacy, asks_for_noise, budget_name
-from .session import Session
+from hedgerow.attacks import Attack
+from hedgerow.attacks.adversary import Orders
+from hedgerow.attacks.attack import is_active
+from hedgerow.client.client import attack_with
+from hedgerow.client.privacy import OwnPrivacy, asks_for_noise, budget_name
+from hedgerow.client.session import Session
+from hedgerow.common import protocol
+from hedgerow.common.budget import Budget
+from hedgerow.common.errors import InputError, excerpt
+from hedgerow.common.secrecy import WITHHELD, RefusalError, withheld
+from hedgerow.common.tensors import pack, vector_bytes
+from hedgerow.models.building import REFERENCE_MODEL
+from hedgerow.models.state import Values
+from hedgerow.tasks.on_device import DataFile
+from hedgerow.tasks.tables.sites import SiteTable, UnfitError
+from hedgerow.training.metrics import every_score
 
 # Room for the names and shapes of a model's constants.
 _HEADER_BYTES = 2**22

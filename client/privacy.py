@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..common import protocol
-from ..common.errors import InputError
-from ..experiment.trusted_rows import ClientSettings
-from ..numerics.privacy import check_mechanism
-from ..tasks import DATASETS
-from ..tasks.on_device import DataFile
-from ..tasks.tables.sites import SiteTable
+from hedgerow.common import protocol
+from hedgerow.common.errors import InputError
+from hedgerow.experiment.trusted_rows import ClientSettings
+from hedgerow.numerics.privacy import check_mechanism
+from hedgerow.tasks import DATASETS
+from hedgerow.tasks.on_device import DataFile
+from hedgerow.tasks.tables.sites import SiteTable
 
 
 @dataclass(frozen=True)

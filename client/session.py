@@ -9,26 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..algorithms import make_algorithm
-from ..attacks.attack import seed_attack
-from ..common import protocol
-from ..common.errors import InputError, excerpt
-from ..common.tensors import unpack, vector_of
-from ..evaluation.metrics import metrics_of
-from ..experiment.shares import dataset_of
-from ..experiment.trusted_rows import ClientSettings
-from ..tasks import Samples, Sites
-from ..tasks.model_state import ModelState, Values
-from ..tasks.models import REFERENCE_MODEL, build
-from ..tasks.tables.sites import SiteTable, UnfitError
-from ..training.precision import warn_if_emulated
-from ..training.work import Carried
-from .client import Client
-from .data import test_shard, training_shard
-from .site import Site, covering
+from hedgerow.algorithms import make_algorithm
+from hedgerow.attacks.attack import seed_attack
+from hedgerow.client.client import Client
+from hedgerow.client.data import test_shard, training_shard
+from hedgerow.client.site import Site, covering
+from hedgerow.common import protocol
+from hedgerow.common.errors import InputError, excerpt
+from hedgerow.common.tensors import unpack, vector_of
+from hedgerow.experiment.shares import dataset_of
+from hedgerow.experiment.trusted_rows import ClientSettings
+from hedgerow.models.building import REFERENCE_MODEL, build
+from hedgerow.models.state import ModelState, Values
+from hedgerow.tasks import Samples, Sites
+from hedgerow.tasks.tables.sites import SiteTable, UnfitError
+from hedgerow.training.metrics import metrics_of
+from hedgerow.training.precision import warn_if_emulated
+from hedgerow.training.work import Carried
 
 if TYPE_CHECKING:
-    from .participant import Participant
+    from hedgerow.client.participant import Participant
 
 
 class Session:

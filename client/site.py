@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common import protocol
-from ..experiment.config import Training
-from ..tasks import Samples
-from ..tasks.model_state import ModelState, Values
-from .client import Client
+from hedgerow.client.client import Client
+from hedgerow.common import protocol
+from hedgerow.experiment.config import Training
+from hedgerow.models.state import ModelState, Values
+from hedgerow.tasks import Samples
 
 log = logging.getLogger(__name__)
 

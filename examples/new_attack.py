@@ -1,8 +1,9 @@
 """An attack of your own: hedgerow run --plugin examples/new_attack.py --attack opposite-signs:size=0.05"""
 
-from hedgerow.attacks import ATTACKS, InformedAttack, Knowledge, Scene
 from pydantic import PositiveFloat
 from torch import Tensor
+
+from hedgerow.attacks import ATTACKS, InformedAttack, Knowledge, Scene
 
 
 @ATTACKS.register("opposite-signs")

@@ -1,8 +1,9 @@
 """A rule of your own: hedgerow run --plugin examples/new_rule.py --strategy shortest"""
 
 import numpy as np
-from hedgerow.strategies import RULES, Aggregate, Rule
 from torch import Tensor
+
+from hedgerow.strategies import RULES, Aggregate, Rule
 
 
 @RULES.register("shortest")

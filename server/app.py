@@ -7,10 +7,10 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from ..experiment.flower_config import config_of_run
-from .client_ids import ClientIdGrid
-from .federation import GridFederation
-from .loop import RoundLoop, round_loop
+from hedgerow.runs.flower_config import config_of_run
+from hedgerow.server.client_ids import ClientIdGrid
+from hedgerow.server.federation import GridFederation
+from hedgerow.server.loop import RoundLoop, round_loop
 
 log = logging.getLogger("flwr")
 app = ServerApp()

@@ -9,17 +9,17 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..algorithms.solver import Solver
-from ..common.errors import HedgerowError, InputError
-from ..common.layout import Layout, stored_tensors
-from ..experiment.checkpoint import Checkpoint
-from ..experiment.plan import Plan
-from ..experiment.records import CHECKPOINT, MODEL
-from ..experiment.run_directory import RunDirectory
-from ..observers import Observer
-from ..tasks.model_state import ModelState, Values
-from .keeping import CheckpointKeeper
-from .statistics import RunStatistics
+from hedgerow.algorithms.solver import Solver
+from hedgerow.common.errors import HedgerowError, InputError
+from hedgerow.common.layout import Layout, stored_tensors
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.state import ModelState, Values
+from hedgerow.observers import Observer
+from hedgerow.runs.checkpoint import Checkpoint
+from hedgerow.runs.records import CHECKPOINT, MODEL
+from hedgerow.runs.run_directory import RunDirectory
+from hedgerow.server.keeping import CheckpointKeeper
+from hedgerow.server.statistics import RunStatistics
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from flwr.app import Error, RecordDict
 from flwr.serverapp import Grid
 
-from ..common import protocol
-from ..common.errors import excerpt
-from ..flower.screening import Answer
-from .relay import RelayGrid, exchange, query
+from hedgerow.common import protocol
+from hedgerow.common.errors import excerpt
+from hedgerow.flower.screening import Answer
+from hedgerow.server.relay import RelayGrid, exchange, query
 
 log = logging.getLogger(__name__)
 

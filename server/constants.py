@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from flwr.app import Error, RecordDict
 from flwr.serverapp import Grid
 
-from ..common import protocol
-from ..common.tensors import pack
-from ..experiment.plan import Plan
-from ..flower.screening import Answer
-from .pieces import pieces
-from .relay import RelayGrid, exchange, query
-from .requests import settings_text
+from hedgerow.common import protocol
+from hedgerow.common.tensors import pack
+from hedgerow.experiment.plan import Plan
+from hedgerow.flower.screening import Answer
+from hedgerow.server.pieces import pieces
+from hedgerow.server.relay import RelayGrid, exchange, query
+from hedgerow.server.requests import settings_text
 
 
 class ConstantsGrid(RelayGrid):

@@ -7,12 +7,12 @@ from typing import Any, cast
 
 import torch
 
-from ..aggregation.step import Outcome
-from ..aggregation.updates import NOT_FINITE
-from ..algorithms import Algorithm
-from ..experiment.plan import Plan
-from ..tasks.model_state import Values
-from ..tasks.users import Users
+from hedgerow.aggregation.step import Outcome
+from hedgerow.aggregation.updates import NOT_FINITE
+from hedgerow.algorithms import Algorithm
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.state import Values
+from hedgerow.tasks.users import Users
 
 
 class Costs:

@@ -8,22 +8,22 @@ from collections.abc import Callable, Collection
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
-from ..aggregation.tolerance import fewest_replies, majority
-from ..aggregation.updates import Updates
-from ..common import protocol
-from ..common.errors import HedgerowError, excerpt, listing
-from ..experiment.heartbeat import Presence
-from ..flower.screening import Answer, read_each, read_metrics
-from ..tasks import Sites
-from ..tasks.model_state import Values
-from . import stragglers
-from .constants import ConstantsGrid
-from .loop import RoundLoop
-from .relay import RelayGrid, query
-from .requests import briefing, extended, request, screen_updates
-from .rounds import Assignment
-from .site_scores import Report
-from .wiretap import Wiretap
+from hedgerow.aggregation.tolerance import fewest_replies, majority
+from hedgerow.aggregation.updates import Updates
+from hedgerow.common import protocol
+from hedgerow.common.errors import HedgerowError, excerpt, listing
+from hedgerow.flower.screening import Answer, read_each, read_metrics
+from hedgerow.models.state import Values
+from hedgerow.runs.heartbeat import Presence
+from hedgerow.server import stragglers
+from hedgerow.server.constants import ConstantsGrid
+from hedgerow.server.loop import RoundLoop
+from hedgerow.server.relay import RelayGrid, query
+from hedgerow.server.requests import briefing, extended, request, screen_updates
+from hedgerow.server.rounds import Assignment
+from hedgerow.server.site_scores import Report
+from hedgerow.server.wiretap import Wiretap
+from hedgerow.tasks import Sites
 
 log = logging.getLogger(__name__)
 

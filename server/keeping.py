@@ -5,10 +5,10 @@ import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from ..common.files import write_atomically, writing
-from ..experiment.checkpoint import Checkpoint
-from ..experiment.kept_checkpoints import DEFAULT_COUNT, kept_path, kept_rounds, surplus
-from ..experiment.plan import Plan
+from hedgerow.common.files import write_atomically, writing
+from hedgerow.experiment.plan import Plan
+from hedgerow.runs.checkpoint import Checkpoint
+from hedgerow.runs.kept_checkpoints import DEFAULT_COUNT, kept_path, kept_rounds, surplus
 
 log = logging.getLogger(__name__)
 

@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
-from ..algorithms import Algorithm, make_algorithm
-from ..common.errors import HedgerowError
-from ..experiment.config import Config
-from ..experiment.plan import Plan
-from ..experiment.run_directory import RunDirectory, open_run
-from ..experiment.stored_attacks import keep_released_attack
-from ..experiment.stored_tables import as_first_read
-from ..observers import Callback, Observer, RecordWriter, make_observers
-from .checkpointing import Checkpointer
-from .planning import make_plan
-from .privacy import PrivacyAccount
-from .pulse import Pulse
-from .rounds import FederatedRounds, Federation
-from .secret_seed import keep_secret, secret_for
-from .seen_rows import seen_before
-from .site_scores import combined, on_unseen_rows
-from .starting_model import take_start
-from .stopping import Stopped, StopSignals
+from hedgerow.algorithms import Algorithm, make_algorithm
+from hedgerow.common.errors import HedgerowError
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.plan import Plan
+from hedgerow.observers import Callback, Observer, RecordWriter, make_observers
+from hedgerow.runs.run_directory import RunDirectory, open_run
+from hedgerow.runs.stored_attacks import keep_released_attack
+from hedgerow.runs.stored_tables import as_first_read
+from hedgerow.server.checkpointing import Checkpointer
+from hedgerow.server.planning import make_plan
+from hedgerow.server.privacy import PrivacyAccount
+from hedgerow.server.pulse import Pulse
+from hedgerow.server.rounds import FederatedRounds, Federation
+from hedgerow.server.secret_seed import keep_secret, secret_for
+from hedgerow.server.seen_rows import seen_before
+from hedgerow.server.site_scores import combined, on_unseen_rows
+from hedgerow.server.starting_model import take_start
+from hedgerow.server.stopping import Stopped, StopSignals
 
 log = logging.getLogger(__name__)
 

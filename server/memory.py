@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithms import Algorithm
-from ..attacks import InformedAttack
-from ..common.devices import free_memory
-from ..common.errors import InputError
-from ..common.randomness import Purpose, stream, torch_seeded
-from ..experiment.plan import Plan
-from ..numerics.columns import COMPILE_FROM
-from ..tasks.models import probe
+from hedgerow.algorithms import Algorithm
+from hedgerow.attacks import InformedAttack
+from hedgerow.common.devices import free_memory
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import Purpose, stream, torch_seeded
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.building import probe
+from hedgerow.numerics.columns import COMPILE_FROM
 
 _MB = 10**6
 # Numba, and the chunks in which a cohort is trained.

@@ -3,29 +3,29 @@
 import logging
 from functools import partial
 
-from ..aggregation.tolerance import assumed_attackers, defends, describe_choice, majority
-from ..algorithms import make_algorithm
-from ..algorithms.privacy import check_privacy
-from ..attacks import Scene, make_attack
-from ..attacks.adversary import Adversary
-from ..attacks.attack import seed_attack
-from ..common.devices import choose_device
-from ..common.errors import InputError
-from ..common.user_code import load_plugins
-from ..evaluation.metrics import metrics_of
-from ..experiment.config import Config
-from ..experiment.participation import attackers_of, chance_of_more, likely_most
-from ..experiment.plan import Plan
-from ..experiment.shares import dataset_of, seated_users
-from ..observers import make_observers
-from ..strategies import Rule, make_rule
-from ..strategies.chain import build_rule
-from ..tasks import PARTITIONS, Sites
-from ..tasks.model_state import ModelState
-from ..tasks.models import build
-from ..training.losses import training_objective
-from ..training.precision import warn_if_emulated
-from .memory import check_memory
+from hedgerow.aggregation.tolerance import assumed_attackers, defends, describe_choice, majority
+from hedgerow.algorithms import make_algorithm
+from hedgerow.algorithms.privacy import check_privacy
+from hedgerow.attacks import Scene, make_attack
+from hedgerow.attacks.adversary import Adversary
+from hedgerow.attacks.attack import seed_attack
+from hedgerow.common.devices import choose_device
+from hedgerow.common.errors import InputError
+from hedgerow.common.user_code import load_plugins
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.participation import attackers_of, chance_of_more, likely_most
+from hedgerow.experiment.plan import Plan
+from hedgerow.experiment.shares import dataset_of, seated_users
+from hedgerow.models.building import build
+from hedgerow.models.state import ModelState
+from hedgerow.observers import make_observers
+from hedgerow.server.memory import check_memory
+from hedgerow.strategies import Rule, make_rule
+from hedgerow.strategies.chain import build_rule
+from hedgerow.tasks import PARTITIONS, Sites
+from hedgerow.training.losses import training_objective
+from hedgerow.training.metrics import metrics_of
+from hedgerow.training.precision import warn_if_emulated
 
 log = logging.getLogger(__name__)
 

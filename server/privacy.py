@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, ValidationError
 
-from ..common.errors import InputError
-from ..common.files import write_atomically
-from ..experiment.config import Config
-from ..experiment.plan import Plan
-from ..experiment.provenance import SUPERSEDED, rounds_undone
-from ..experiment.records import CONFIG, START, SUMMARY, read_config, read_json, read_notes, recent_metrics
-from ..experiment.run_directory import RunDirectory
-from ..experiment.sources import FORMAT_VERSION, require_version
-from ..numerics.privacy import composed_epsilon
-from .starting_model import model_file, run_of
+from hedgerow.common.errors import InputError
+from hedgerow.common.files import write_atomically
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.plan import Plan
+from hedgerow.experiment.sources import FORMAT_VERSION, require_version
+from hedgerow.numerics.privacy import composed_epsilon
+from hedgerow.runs.provenance import SUPERSEDED, rounds_undone
+from hedgerow.runs.records import CONFIG, START, SUMMARY, read_config, read_json, read_notes, recent_metrics
+from hedgerow.runs.run_directory import RunDirectory
+from hedgerow.server.starting_model import model_file, run_of
 
 log = logging.getLogger(__name__)
 

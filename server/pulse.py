@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..common.errors import HedgerowError, excerpt
-from ..experiment.config import Config
-from ..experiment.heartbeat import Heartbeat, Presence
-from .statistics import RunStatistics
-from .stopping import Stopped
+from hedgerow.common.errors import HedgerowError, excerpt
+from hedgerow.experiment.config import Config
+from hedgerow.runs.heartbeat import Heartbeat, Presence
+from hedgerow.server.statistics import RunStatistics
+from hedgerow.server.stopping import Stopped
 
 _INTERVAL = 1.0
 _PACED_OVER = 60

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from ..common import protocol
-from ..experiment.heartbeat import Presence
-from ..flower.messages import new_message, number
-from ..flower.screening import Answer, match_replies
-from ..flower.versions import require_server
+from hedgerow.common import protocol
+from hedgerow.flower.messages import new_message, number
+from hedgerow.flower.screening import Answer, match_replies
+from hedgerow.flower.versions import require_server
+from hedgerow.runs.heartbeat import Presence
 
 # Every networked engine imports this module, and another Flower may lack the next name.
 require_server()

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
-from ..aggregation.updates import Updates
-from ..algorithms import make_algorithm
-from ..common import protocol
-from ..common.errors import excerpt
-from ..common.tensors import pack, unpack, vector_of
-from ..experiment.plan import Plan
-from ..experiment.trusted_rows import ClientSettings
-from ..flower.screening import Answer, screen
-from ..tasks.model_state import Values
+from hedgerow.aggregation.updates import Updates
+from hedgerow.algorithms import make_algorithm
+from hedgerow.common import protocol
+from hedgerow.common.errors import excerpt
+from hedgerow.common.tensors import pack, unpack, vector_of
+from hedgerow.experiment.plan import Plan
+from hedgerow.experiment.trusted_rows import ClientSettings
+from hedgerow.flower.screening import Answer, screen
+from hedgerow.models.state import Values
 
 # Room beside the numbers for each array's name and header, and for the reply's metrics.
 _ARRAY_OVERHEAD = 256

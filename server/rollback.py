@@ -7,17 +7,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..algorithms import make_algorithm
-from ..common.errors import InputError, listing
-from ..common.files import staged, writing
-from ..common.locking import exclusive, is_unused
-from ..experiment.checkpoint import Checkpoint
-from ..experiment.defaults import SITES
-from ..experiment.heartbeat import read_heartbeat
-from ..experiment.kept_checkpoints import kept_path, kept_rounds
-from ..experiment.model_file import model_content
-from ..experiment.provenance import check_code, copy_aside, copy_run, record_event
-from ..experiment.records import (
+from hedgerow.algorithms import make_algorithm
+from hedgerow.common.errors import InputError, listing
+from hedgerow.common.files import staged, writing
+from hedgerow.common.locking import exclusive, is_unused
+from hedgerow.experiment.defaults import SITES
+from hedgerow.runs.checkpoint import Checkpoint
+from hedgerow.runs.heartbeat import read_heartbeat
+from hedgerow.runs.kept_checkpoints import kept_path, kept_rounds
+from hedgerow.runs.model_file import model_content
+from hedgerow.runs.provenance import check_code, copy_aside, copy_run, record_event
+from hedgerow.runs.records import (
     CHECKPOINT,
     METRICS,
     MODEL,
@@ -27,12 +27,12 @@ from ..experiment.records import (
     read_config,
     recent_metrics,
 )
-from ..experiment.run_directory import cut_back
-from ..experiment.stored_tables import as_first_read
-from ..experiment.user_code_hashes import hashes_of
-from .checkpointing import stored_values
-from .planning import make_plan
-from .starting_model import load_start
+from hedgerow.runs.run_directory import cut_back
+from hedgerow.runs.stored_tables import as_first_read
+from hedgerow.runs.user_code_hashes import hashes_of
+from hedgerow.server.checkpointing import stored_values
+from hedgerow.server.planning import make_plan
+from hedgerow.server.starting_model import load_start
 
 
 def roll_back(run: Path, to_round: int, out: Path | None = None) -> Path:

@@ -7,26 +7,26 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..aggregation.statistics import median_statistics
-from ..aggregation.step import Stepper
-from ..aggregation.updates import NOT_FINITE, Updates
-from ..algorithms import Algorithm
-from ..algorithms.solver import Abandonable, Played, Solver, stepped
-from ..common.attributes import Watch
-from ..common.errors import InputError
-from ..common.randomness import Purpose, plugin_draws
-from ..common.tensors import Tensors, placed
-from ..experiment.heartbeat import Presence
-from ..experiment.participation import drawn
-from ..experiment.plan import Plan
-from ..numerics.geometry import cosines, gram
-from ..strategies import RoundContext, Rule
-from ..strategies.hooks import watches_on
-from ..strategies.state import entries_under, prefixed
-from ..tasks.model_state import Values
-from .costs import Costs
-from .site_scores import Report
-from .trusted_data import TrustedData
+from hedgerow.aggregation.statistics import median_statistics
+from hedgerow.aggregation.step import Stepper
+from hedgerow.aggregation.updates import NOT_FINITE, Updates
+from hedgerow.algorithms import Algorithm
+from hedgerow.algorithms.solver import Abandonable, Played, Solver, stepped
+from hedgerow.common.attributes import Watch
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import Purpose, plugin_draws
+from hedgerow.common.tensors import Tensors, placed
+from hedgerow.experiment.participation import drawn
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.state import Values
+from hedgerow.numerics.geometry import cosines, gram
+from hedgerow.runs.heartbeat import Presence
+from hedgerow.server.costs import Costs
+from hedgerow.server.site_scores import Report
+from hedgerow.server.trusted_data import TrustedData
+from hedgerow.strategies import RoundContext, Rule
+from hedgerow.strategies.hooks import watches_on
+from hedgerow.strategies.state import entries_under, prefixed
 
 
 @dataclass

@@ -4,10 +4,10 @@ import json
 import secrets
 from pathlib import Path
 
-from ..common.errors import InputError
-from ..common.files import write_atomically
-from ..experiment.config import Config
-from ..experiment.plan import Plan
+from hedgerow.common.errors import InputError
+from hedgerow.common.files import write_atomically
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.plan import Plan
 
 SECRET = "secret.json"
 _FORMAT_VERSION = 1

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from ..experiment.config import Config
-from ..experiment.defaults import SITES
-from ..experiment.provenance import read_events
-from ..experiment.records import read_config, read_notes, recent_metrics
-from ..experiment.run_directory import RunDirectory
+from hedgerow.experiment.config import Config
+from hedgerow.experiment.defaults import SITES
+from hedgerow.runs.provenance import read_events
+from hedgerow.runs.records import read_config, read_notes, recent_metrics
+from hedgerow.runs.run_directory import RunDirectory
 
 SEEN_BEFORE = "seen_before"
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..aggregation.step import median_metrics
-from ..common.protocol import ACCURACY, LOSS
-from ..evaluation.metrics import BUILT_IN
-from ..experiment.plan import Plan
-from ..experiment.site_status import MAX_LISTED
-from ..tasks import Sites
-from ..tasks.objectives import Regression
+from hedgerow.aggregation.step import median_metrics
+from hedgerow.common.protocol import ACCURACY, LOSS
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.objectives import Regression
+from hedgerow.runs.site_status import MAX_LISTED
+from hedgerow.tasks import Sites
+from hedgerow.training.metrics import BUILT_IN
 
 Report = tuple[int | None, dict[str, float]]
 """A site's claimed number of rows, and its finite metrics."""

@@ -11,17 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..common.errors import InputError, excerpt
-from ..common.memory import within_free_memory
-from ..common.tensors import Tensors, same_bytes
-from ..experiment.model_file import require_intact
-from ..experiment.plan import Plan
-from ..experiment.records import CONFIG, DATA, MODEL, SCHEMA, START, read_notes
-from ..experiment.run_directory import RunDirectory
-from ..tasks.model_state import ModelState
-from ..tasks.tables.schema import Schema, read_schema
-from ..tasks.tables.spelling import key
-from .seen_rows import SEEN_BEFORE, may_have_seen
+from hedgerow.common.errors import InputError, excerpt
+from hedgerow.common.memory import within_free_memory
+from hedgerow.common.tensors import Tensors, same_bytes
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.state import ModelState
+from hedgerow.runs.model_file import require_intact
+from hedgerow.runs.records import CONFIG, DATA, MODEL, SCHEMA, START, read_notes
+from hedgerow.runs.run_directory import RunDirectory
+from hedgerow.server.seen_rows import SEEN_BEFORE, may_have_seen
+from hedgerow.tasks.tables.schema import Schema, read_schema
+from hedgerow.tasks.tables.spelling import key
 
 
 def take_start(plan: Plan, directory: RunDirectory) -> None:

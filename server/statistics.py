@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..aggregation.tolerance import defends
-from ..aggregation.updates import NOT_FINITE
-from ..algorithms.solver import Played
-from ..experiment.client_scores import finite
-from ..experiment.plan import Plan
-from ..experiment.records import COSTS
+from hedgerow.aggregation.tolerance import defends
+from hedgerow.aggregation.updates import NOT_FINITE
+from hedgerow.algorithms.solver import Played
+from hedgerow.experiment.plan import Plan
+from hedgerow.runs.client_scores import finite
+from hedgerow.runs.records import COSTS
 
 # A model that has stood still this long, with every client's update not finite, will not move again.
 DIVERGED_AFTER = 50

@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..algorithms import Algorithm
-from ..common.errors import InputError
-from ..experiment.plan import Plan
-from ..experiment.shares import training_shares
-from ..experiment.trusted_rows import drawn_rows, withheld_rows
-from ..tasks import Dataset, Samples, Sites
-from ..tasks.model_state import Values
-from ..tasks.objectives import Objective
-from ..tasks.on_device import DataFile, OnDevice
-from ..tasks.scoring import batches
-from ..tasks.tables.options import names_a_table
-from ..tasks.tables.sites import SiteTable
-from ..tasks.users import Users
-from ..training.trainer import Trainer
-from ..training.work import Carried
+from hedgerow.algorithms import Algorithm
+from hedgerow.common.errors import InputError
+from hedgerow.experiment.plan import Plan
+from hedgerow.experiment.shares import training_shares
+from hedgerow.experiment.trusted_rows import drawn_rows, withheld_rows
+from hedgerow.models.objectives import Objective
+from hedgerow.models.state import Values
+from hedgerow.tasks import Dataset, Samples, Sites
+from hedgerow.tasks.on_device import DataFile, OnDevice
+from hedgerow.tasks.scoring import batches
+from hedgerow.tasks.tables.options import names_a_table
+from hedgerow.tasks.tables.sites import SiteTable
+from hedgerow.tasks.users import Users
+from hedgerow.training.trainer import Trainer
+from hedgerow.training.work import Carried
 
 log = logging.getLogger(__name__)
 

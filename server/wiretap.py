@@ -6,16 +6,16 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor
 
-from ..attacks.adversary import Orders
-from ..common import protocol
-from ..common.errors import HedgerowError
-from ..common.tensors import Tensors, placed, unpack, vector_bytes
-from ..experiment.plan import Plan
-from ..flower.screening import Answer
-from .pieces import pieces
-from .relay import RelayGrid, query
-from .requests import attachment, extended, request, screen_updates
-from .rounds import Assignment
+from hedgerow.attacks.adversary import Orders
+from hedgerow.common import protocol
+from hedgerow.common.errors import HedgerowError
+from hedgerow.common.tensors import Tensors, placed, unpack, vector_bytes
+from hedgerow.experiment.plan import Plan
+from hedgerow.flower.screening import Answer
+from hedgerow.server.pieces import pieces
+from hedgerow.server.relay import RelayGrid, query
+from hedgerow.server.requests import attachment, extended, request, screen_updates
+from hedgerow.server.rounds import Assignment
 
 
 class Wiretap:

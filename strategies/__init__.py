@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import (
+from hedgerow.strategies import (
     autogm,
     bucketing,
     bulyan,
@@ -36,13 +36,13 @@ from . import (
     trimmed_mean,
     validated,
 )
-from .chain import PreAggregator, Prepared, make_rule
-from .context import RoundContext, ServerData
-from .rule import RULES, Aggregate, Rule, Step
-from .state import State
+from hedgerow.strategies.chain import PreAggregator, Prepared, make_rule
+from hedgerow.strategies.context import RoundContext, ServerData
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.state import State
 
 if TYPE_CHECKING:
-    from ..flower.named import (
+    from hedgerow.flower.named import (
         ARC,
         CAF,
         FLAME,
@@ -161,5 +161,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Flower's server side loads on first use: rules and clients do without it.
     if name in __all__:
-        return getattr(import_module("..flower.named", __name__), name)
+        return getattr(import_module("hedgerow.flower.named"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, combine, distances_to
-from .geomed import GeoMed, MedianSolver
-from .rule import RULES, Aggregate
+from hedgerow.numerics.geometry import central_gram, combine, distances_to
+from hedgerow.strategies.geomed import GeoMed, MedianSolver
+from hedgerow.strategies.rule import RULES, Aggregate
 
 
 @RULES.register("autogm")

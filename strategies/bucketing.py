@@ -2,11 +2,11 @@ import numpy as np
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..numerics.columns import require_finite
-from ..numerics.geometry import mix
-from .chain import PreAggregator, Prepared
-from .rule import RULES
-from .seeded import SeededRule
+from hedgerow.numerics.columns import require_finite
+from hedgerow.numerics.geometry import mix
+from hedgerow.strategies.chain import PreAggregator, Prepared
+from hedgerow.strategies.rule import RULES
+from hedgerow.strategies.seeded import SeededRule
 
 
 @RULES.register("bucketing")

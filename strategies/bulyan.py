@@ -1,10 +1,10 @@
 import numpy as np
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, squared_distances
-from ..numerics.order_statistics import mean_near_median, share_near_median
-from .krum import krum_scores
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.geometry import central_gram, squared_distances
+from hedgerow.numerics.order_statistics import mean_near_median, share_near_median
+from hedgerow.strategies.krum import krum_scores
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("bulyan")

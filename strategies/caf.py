@@ -3,8 +3,8 @@ import math
 import numpy as np
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, top_direction
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.geometry import central_gram, top_direction
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("caf")

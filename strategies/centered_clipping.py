@@ -5,11 +5,11 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..numerics.geometry import clipping_factors, combine, distances_to, gram, quotient
-from .context import RoundContext
-from .rule import RULES, Rule, Step
-from .state import Remembered, State
+from hedgerow.common.errors import InputError
+from hedgerow.numerics.geometry import clipping_factors, combine, distances_to, gram, quotient
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Rule, Step
+from hedgerow.strategies.state import Remembered, State
 
 
 @RULES.register("centered-clipping")

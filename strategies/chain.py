@@ -11,14 +11,14 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import Self
 
-from ..common.errors import InputError
-from ..common.randomness import WORD, Purpose, globals_seeded, stream
-from ..common.spec import parse_spec
-from .context import RoundContext
-from .hooks import may_write, undone
-from .mean import Mean
-from .rule import RULES, Aggregate, Rule, Step, step_of
-from .state import State, entries_under
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import WORD, Purpose, globals_seeded, stream
+from hedgerow.common.spec import parse_spec
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.hooks import may_write, undone
+from hedgerow.strategies.mean import Mean
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step, step_of
+from hedgerow.strategies.state import State, entries_under
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .state import State
+from hedgerow.strategies.state import State
 
 
 def with_rows(state: State, prefix: str, ids: Sequence[int], rows: Tensor) -> dict[str, Tensor]:

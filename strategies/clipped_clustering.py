@@ -6,12 +6,12 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from ..numerics.geometry import clipping_factors, gram, norms
-from ..numerics.running_median import RunningMedian
-from .clustering import Clustering, larger_cluster
-from .context import RoundContext
-from .rule import RULES, Aggregate, Rule, Step
-from .state import Remembered, State
+from hedgerow.numerics.geometry import clipping_factors, gram, norms
+from hedgerow.numerics.running_median import RunningMedian
+from hedgerow.strategies.clustering import Clustering, larger_cluster
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.state import Remembered, State
 
 
 @RULES.register("clipped-clustering")

@@ -4,11 +4,11 @@ import numpy as np
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from ..numerics.geometry import clip_rows, clipping_factors, row_norms
-from .chain import PreAggregator, Prepared
-from .context import RoundContext
-from .rule import RULES, Aggregate, Step
-from .state import State
+from hedgerow.numerics.geometry import clip_rows, clipping_factors, row_norms
+from hedgerow.strategies.chain import PreAggregator, Prepared
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Step
+from hedgerow.strategies.state import State
 
 
 class _Shortening(PreAggregator):

@@ -3,8 +3,8 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from ..numerics.geometry import cosines, gram, norms
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.geometry import cosines, gram, norms
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 Linkage = Literal["average", "complete", "single"]
 

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..numerics.columns import LIMIT
+from hedgerow.common.errors import InputError
+from hedgerow.numerics.columns import LIMIT
 
 
 class ServerData(Protocol):

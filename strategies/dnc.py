@@ -5,10 +5,10 @@ import numpy as np
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from ..numerics.columns import require_finite
-from ..numerics.geometry import central_gram, top_direction
-from .rule import RULES, Aggregate
-from .seeded import SeededRule, some_columns
+from hedgerow.numerics.columns import require_finite
+from hedgerow.numerics.geometry import central_gram, top_direction
+from hedgerow.strategies.rule import RULES, Aggregate
+from hedgerow.strategies.seeded import SeededRule, some_columns
 
 
 @RULES.register("dnc")

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..common.randomness import Purpose, stream
-from ..numerics.geometry import clipping_factors, gram, norms_and_products, quotient, row_norms
-from .clipping import arc_radius
-from .context import RoundContext
-from .ledger import Ledger
-from .rule import RULES, Aggregate, Rule, Step
-from .seeded import Seed
-from .state import Remembered, State, entries_under
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.numerics.geometry import clipping_factors, gram, norms_and_products, quotient, row_norms
+from hedgerow.strategies.clipping import arc_radius
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.ledger import Ledger
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.seeded import Seed
+from hedgerow.strategies.state import Remembered, State, entries_under
 
 WATCHED = 2048
 DEBT_MEMORY = 0.99

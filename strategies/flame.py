@@ -5,10 +5,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..numerics.columns import LIMIT
-from ..numerics.geometry import clipping_factors, cosines, gram, norms
-from .rule import RULES, Aggregate
-from .seeded import SeededRule
+from hedgerow.numerics.columns import LIMIT
+from hedgerow.numerics.geometry import clipping_factors, cosines, gram, norms
+from hedgerow.strategies.rule import RULES, Aggregate
+from hedgerow.strategies.seeded import SeededRule
 
 
 @RULES.register("flame")

@@ -6,16 +6,16 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..common.randomness import Purpose, stream
-from ..numerics.columns import LIMIT, require_finite
-from ..numerics.geometry import combine, gram, row_norms
-from ..numerics.order_statistics import middle_mean, middle_share
-from .client_rows import with_rows
-from .context import RoundContext
-from .rule import RULES, Rule, Step
-from .seeded import Seed
-from .state import State
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.numerics.columns import LIMIT, require_finite
+from hedgerow.numerics.geometry import combine, gram, row_norms
+from hedgerow.numerics.order_statistics import middle_mean, middle_share
+from hedgerow.strategies.client_rows import with_rows
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Rule, Step
+from hedgerow.strategies.seeded import Seed
+from hedgerow.strategies.state import State
 
 _REFERENCE_SAMPLES = 10
 

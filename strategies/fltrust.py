@@ -1,8 +1,8 @@
 from torch import Tensor
 
-from ..numerics.geometry import norms_and_products, quotient
-from .rule import RULES, Aggregate
-from .trusting import Trusting
+from hedgerow.numerics.geometry import norms_and_products, quotient
+from hedgerow.strategies.rule import RULES, Aggregate
+from hedgerow.strategies.trusting import Trusting
 
 
 @RULES.register("fltrust")

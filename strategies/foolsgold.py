@@ -2,12 +2,12 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..numerics.columns import LIMIT, require_finite
-from ..numerics.geometry import combine, gram, norms, quotient, row_norms
-from .client_rows import with_rows
-from .context import RoundContext
-from .rule import RULES, Rule, Step
-from .state import State
+from hedgerow.numerics.columns import LIMIT, require_finite
+from hedgerow.numerics.geometry import combine, gram, norms, quotient, row_norms
+from hedgerow.strategies.client_rows import with_rows
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Rule, Step
+from hedgerow.strategies.state import State
 
 # Times the median length.
 _LONGEST_REMEMBERED = 10

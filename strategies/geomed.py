@@ -4,8 +4,8 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, combine, distances_to, norms, squared_distances
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.geometry import central_gram, combine, distances_to, norms, squared_distances
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("geomed")

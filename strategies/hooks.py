@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..common.attributes import Watch, copied_attributes, plugin_classes, plugin_defines, replace_attributes
-from .context import RoundContext
+from hedgerow.common.attributes import Watch, copied_attributes, plugin_classes, plugin_defines, replace_attributes
+from hedgerow.strategies.context import RoundContext
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..numerics.geometry import clipping_factors, quotient, row_norms
-from ..numerics.sparse import magnitude_floors, sparse_combination, sparse_statistics
-from .context import RoundContext
-from .rule import RULES, Rule, Step
-from .state import State
+from hedgerow.common.errors import InputError
+from hedgerow.numerics.geometry import clipping_factors, quotient, row_norms
+from hedgerow.numerics.sparse import magnitude_floors, sparse_combination, sparse_statistics
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Rule, Step
+from hedgerow.strategies.state import State
 
 
 @RULES.register("lasa")

@@ -3,9 +3,9 @@ from bisect import bisect_left
 import numpy as np
 from torch import Tensor
 
-from ..common.errors import CannotHoldError
-from ..numerics.geometry import central_gram, squared_distances
-from .rule import RULES, Aggregate, Rule
+from hedgerow.common.errors import CannotHoldError
+from hedgerow.numerics.geometry import central_gram, squared_distances
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 MAX_F = 50
 

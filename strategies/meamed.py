@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from ..numerics.order_statistics import mean_near_median, share_near_median
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.order_statistics import mean_near_median, share_near_median
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("meamed")

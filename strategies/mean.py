@@ -1,9 +1,9 @@
 import numpy as np
 from torch import Tensor
 
-from ..numerics.columns import require_finite
-from ..numerics.geometry import combine
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.columns import require_finite
+from hedgerow.numerics.geometry import combine
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("mean")

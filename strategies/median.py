@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from ..numerics.order_statistics import middle_mean, middle_share
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.order_statistics import middle_mean, middle_share
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("median")

@@ -6,12 +6,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..numerics.columns import LIMIT, require_finite
-from ..numerics.geometry import row_norms
-from .chain import PreAggregator, Prepared
-from .context import RoundContext
-from .rule import RULES
-from .state import Remembered, State
+from hedgerow.numerics.columns import LIMIT, require_finite
+from hedgerow.numerics.geometry import row_norms
+from hedgerow.strategies.chain import PreAggregator, Prepared
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES
+from hedgerow.strategies.state import Remembered, State
 
 # In median lengths. An update of 1e30 would otherwise take 650 rounds to fade.
 _LONGEST_MEMORY = 10

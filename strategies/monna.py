@@ -2,10 +2,10 @@ import numpy as np
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, squared_distances
-from .context import RoundContext
-from .rule import RULES, Aggregate, Rule, Step
-from .state import State
+from hedgerow.numerics.geometry import central_gram, squared_distances
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.state import State
 
 
 @RULES.register("monna")

@@ -2,9 +2,9 @@ import numpy as np
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, squared_distances
-from .krum import krum_scores
-from .rule import RULES, Aggregate, Rule
+from hedgerow.numerics.geometry import central_gram, squared_distances
+from hedgerow.strategies.krum import krum_scores
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("multi-krum")

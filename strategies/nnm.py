@@ -1,9 +1,9 @@
 import numpy as np
 from torch import Tensor
 
-from ..numerics.geometry import central_gram, mix, squared_distances
-from .chain import PreAggregator, Prepared
-from .rule import RULES
+from hedgerow.numerics.geometry import central_gram, mix, squared_distances
+from hedgerow.strategies.chain import PreAggregator, Prepared
+from hedgerow.strategies.rule import RULES
 
 
 @RULES.register("nnm")

@@ -2,10 +2,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..numerics.columns import blocks
-from .mean import Mean
-from .rule import RULES, Aggregate, Rule
+from hedgerow.common.errors import InputError
+from hedgerow.numerics.columns import blocks
+from hedgerow.strategies.mean import Mean
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 
 @RULES.register("robust-learning-rate")

@@ -12,15 +12,15 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from typing_extensions import Self
 
-from ..common.attributes import plugin_classes, replace_attributes
-from ..common.errors import CannotHoldError, InputError
-from ..common.randomness import WORD, Purpose, globals_seeded, stream
-from ..common.spec import Component, Registry
-from ..numerics.columns import require_finite
-from ..numerics.geometry import combine, quotient
-from .context import RoundContext
-from .hooks import Attributes, WritingHooks, may_write, undoing, undone
-from .state import State
+from hedgerow.common.attributes import plugin_classes, replace_attributes
+from hedgerow.common.errors import CannotHoldError, InputError
+from hedgerow.common.randomness import WORD, Purpose, globals_seeded, stream
+from hedgerow.common.spec import Component, Registry
+from hedgerow.numerics.columns import require_finite
+from hedgerow.numerics.geometry import combine, quotient
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.hooks import Attributes, WritingHooks, may_write, undoing, undone
+from hedgerow.strategies.state import State
 
 
 class Aggregate(NamedTuple):

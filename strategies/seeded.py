@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..common.randomness import Purpose, stream
-from .rule import Rule
-from .state import Remembered
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.strategies.rule import Rule
+from hedgerow.strategies.state import Remembered
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 

@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..numerics.geometry import clipping_factors, row_norms
-from ..numerics.mean_shift import largest_cluster, largest_cluster_from_grid
-from .rule import RULES, Aggregate
-from .seeded import SeededRule, some_columns
+from hedgerow.numerics.geometry import clipping_factors, row_norms
+from hedgerow.numerics.mean_shift import largest_cluster, largest_cluster_from_grid
+from hedgerow.strategies.rule import RULES, Aggregate
+from hedgerow.strategies.seeded import SeededRule, some_columns
 
 
 @RULES.register("signguard")

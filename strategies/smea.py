@@ -5,9 +5,9 @@ from itertools import combinations, count
 import numpy as np
 from torch import Tensor
 
-from ..common.errors import CannotHoldError
-from ..numerics.geometry import central_gram, quotient, squared_distances, top_direction
-from .rule import RULES, Aggregate, Rule
+from hedgerow.common.errors import CannotHoldError
+from hedgerow.numerics.geometry import central_gram, quotient, squared_distances, top_direction
+from hedgerow.strategies.rule import RULES, Aggregate, Rule
 
 # Subsets times clients. The search holds a few float64 tables of this size.
 MAX_TABLE = 5_000_000

@@ -5,18 +5,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.devices import to_device
-from ..common.errors import InputError
-from ..common.randomness import Purpose, stream
-from ..numerics.geometry import clipping_factors, quotient, row_norms
-from ..numerics.sketch import sketch
-from .clipping import arc_radius
-from .context import RoundContext
-from .groups import excess
-from .ledger import Ledger
-from .rule import RULES, Aggregate, Rule, Step
-from .seeded import Seed
-from .state import Remembered, State, entries_under, prefixed
+from hedgerow.common.devices import to_device
+from hedgerow.common.errors import InputError
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.numerics.geometry import clipping_factors, quotient, row_norms
+from hedgerow.numerics.sketch import sketch
+from hedgerow.strategies.clipping import arc_radius
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.groups import excess
+from hedgerow.strategies.ledger import Ledger
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.seeded import Seed
+from hedgerow.strategies.state import Remembered, State, entries_under, prefixed
 
 # How much of its past each running sum keeps in a round.
 MOVEMENT_MEMORIES = np.array([0.9, 0.99, 0.999])

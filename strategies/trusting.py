@@ -4,8 +4,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..common.errors import InputError
-from .rule import Rule
+from hedgerow.common.errors import InputError
+from hedgerow.strategies.rule import Rule
 
 
 class Trusting(Rule):

@@ -7,14 +7,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from ..common.errors import InputError
-from ..numerics.geometry import clipping_factors, combine, norms_and_products, quotient
-from .context import RoundContext
-from .groups import excess
-from .ledger import Ledger
-from .rule import RULES, Step
-from .state import State, entries_under, prefixed
-from .trusting import Trusting
+from hedgerow.common.errors import InputError
+from hedgerow.numerics.geometry import clipping_factors, combine, norms_and_products, quotient
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.groups import excess
+from hedgerow.strategies.ledger import Ledger
+from hedgerow.strategies.rule import RULES, Step
+from hedgerow.strategies.state import State, entries_under, prefixed
+from hedgerow.strategies.trusting import Trusting
 
 # The least share of a running average that the newest round has.
 _SCORE_RATE, _RECENT_RATE, _LONG_RATE = 0.005, 0.02, 0.001

@@ -3,9 +3,10 @@ import shlex
 import sys
 import tempfile
 
-import hedgerow as _  # noqa: F401  (switches off telemetry before any test imports Flower)
 import pytest
 from commands import BIN, Commands
+
+import hedgerow as _  # noqa: F401  (switches off telemetry before any test imports Flower)
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests run side by side, and idle threads would spin against each other.

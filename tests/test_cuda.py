@@ -4,11 +4,15 @@ import copy
 from contextlib import nullcontext
 from pathlib import Path
 
-import hedgerow
 import numpy as np
 import pytest
 import torch
 from commands import ROOT, model_gap
+from pretend_cuda import pretend_cuda
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import hedgerow
 from hedgerow.algorithms import ALGORITHMS
 from hedgerow.attacks import ATTACKS
 from hedgerow.client.client import Client
@@ -18,9 +22,6 @@ from hedgerow.experiment.config import Config
 from hedgerow.experiment.sources import preset_names, read_source
 from hedgerow.strategies import RULES, RoundContext, make_rule
 from hedgerow.tasks import DATASETS, Samples, build_model
-from pretend_cuda import pretend_cuda
-from torch import nn
-from torch.utils.data import TensorDataset
 
 SMALL = {"rounds": 3, "clients": 5, "byzantine": 1, "attack": "alie", "strategy": "median", "local_steps": 2}
 REAL = torch.cuda.is_available()

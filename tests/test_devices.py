@@ -5,21 +5,22 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-import hedgerow
 import numpy as np
 import pytest
 import torch
 from commands import model_gap
+from pretend_cuda import CUDA, pretend_cuda
+from torch import nn
+
+import hedgerow
 from hedgerow.common.devices import choose_device, free_memory, shared_copy
 from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
-from hedgerow.study import workers
-from hedgerow.study.sweep import check_names
+from hedgerow.study.sweep import workers
+from hedgerow.study.sweep.running import check_names
 from hedgerow.tasks import DATASETS
 from hedgerow.training.precision import has_bfloat16
-from pretend_cuda import CUDA, pretend_cuda
-from torch import nn
 
 
 @pytest.fixture

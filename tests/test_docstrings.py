@@ -4,10 +4,11 @@ import doctest
 import re
 from importlib import import_module
 
-import hedgerow
 import pytest
 import tomli
 from commands import ROOT
+
+import hedgerow
 from hedgerow.attacks import ATTACKS
 from hedgerow.strategies import RULES
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from commands import model_gap
+
 from hedgerow.algorithms import ALGORITHMS
 from hedgerow.attacks import ATTACKS
 from hedgerow.common.errors import InputError

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import hedgerow
 import numpy as np
 import pandas
 import pytest
@@ -17,6 +16,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+
+import hedgerow
 
 
 def pooled_predictions():

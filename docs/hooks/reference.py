@@ -6,30 +6,13 @@ A page asks for the entries of a registry with `<!-- registry MODULE:NAME -->`, 
 
 import inspect
 import re
-import shutil
-from pathlib import Path
 from pkgutil import resolve_name
 
-import hedgerow.strategies
-import tomli
 import typer
+
+import hedgerow.strategies
 from hedgerow.cli import app
 from hedgerow.common.spec import Component
-from mkdocs.plugins import event_priority
-
-ROOT = Path(__file__).parents[2]
-
-
-@event_priority(100)  # Before mkdocstrings looks for the folder.
-def on_config(_config: object) -> None:
-    """mkdocstrings reads a package as it lies once installed, which is not how the checkout holds it."""
-    source = ROOT / "build/api"
-    shutil.rmtree(source, ignore_errors=True)
-    folders = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
-    for package, folder in folders.items():
-        shutil.copytree(
-            ROOT / folder, source.joinpath(*package.split(".")), ignore=shutil.ignore_patterns("__pycache__")
-        )
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:

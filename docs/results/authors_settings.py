@@ -1,9 +1,10 @@
 """Two things that the study's code does and its paper does not state, to test whether they explain its numbers."""
 
 import numpy as np
-from hedgerow.tasks.partitions import PARTITIONS, Partition
 from torch import Tensor
 from torch.nn import functional
+
+from hedgerow.tasks.partitions import PARTITIONS, Partition
 
 
 @PARTITIONS.register("authors-dirichlet")

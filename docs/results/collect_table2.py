@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 import pandas as pd
-from hedgerow.experiment.records import read_config
-from hedgerow.study.results import read_results
+
+from hedgerow.runs.records import read_config
+from hedgerow.study.report.results import read_results
 
 CELL = ["dataset", "algorithm", "partition", "strategy", "attack", "seed", "rounds"]
 COLUMNS = [*CELL[:5], "accuracy_percent", *CELL[5:], "precision", "device"]

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import matplotlib
 import pandas as pd
-from hedgerow.study import figures, published
-from hedgerow.study.scoreboard import WORST, Score
+
+from hedgerow.study.report import figures, published
+from hedgerow.study.report.scoreboard import WORST, Score
 
 HERE = Path(__file__).parent
 

@@ -1,10 +1,11 @@
 """Three rules with the faults of the study's code, to test whether those faults explain its numbers. Not defences."""
 
 import numpy as np
-from hedgerow.numerics.geometry import central_gram, combine, cosines, distances_to, gram
-from hedgerow.strategies import RULES, Aggregate, Rule
 from scipy.cluster import hierarchy
 from torch import Tensor
+
+from hedgerow.numerics.geometry import central_gram, combine, cosines, distances_to, gram
+from hedgerow.strategies import RULES, Aggregate, Rule
 
 FLOOR, TOLERANCE = 1e-6, 1e-10
 

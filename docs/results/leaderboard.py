@@ -9,12 +9,13 @@ import json
 from pathlib import Path
 
 import pandas as pd
-from hedgerow.audit.audit import run_audit
-from hedgerow.audit.result import AUDIT, SETTINGS
+
 from hedgerow.common.files import write_atomically
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.sources import read_stored
 from hedgerow.strategies import RULES, PreAggregator
+from hedgerow.study.audit.audit import run_audit
+from hedgerow.study.audit.result import AUDIT, SETTINGS
 
 HERE = Path(__file__).parent
 SCORES, BACKDOORS = HERE / "audit.csv", HERE / "audit-backdoors.csv"

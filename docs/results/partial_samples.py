@@ -1,6 +1,7 @@
 """Writes partial-samples.npz for trusted-samples.toml: 200 of MNIST's training images, all of the digits 0 to 4."""
 
 import numpy as np
+
 from hedgerow.tasks import DATASETS
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ transformer; or, with `transformers` installed, a pretrained one such as distilb
 import argparse
 from pydoc_data.topics import topics
 
-import hedgerow
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -16,6 +15,8 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
+
+import hedgerow
 
 NODES, RANK, LENGTH, BATCH = 7, 4, 32, 8
 TEXT = "".join(topics.values())[:200_000]

@@ -5,7 +5,6 @@ Two of its seven nodes attack. Unprotected it learns nothing; with one line chan
 
 import sys
 
-import hedgerow
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -14,6 +13,8 @@ from flwr.serverapp.strategy import FedAdam
 from flwr.simulation import run_simulation
 from sklearn.datasets import load_digits
 from torch import nn
+
+import hedgerow
 
 NODES, HELD_OUT = 7, 300
 pixels, labels = (torch.tensor(side) for side in load_digits(return_X_y=True))

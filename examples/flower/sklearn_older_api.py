@@ -6,7 +6,6 @@ Two of its seven nodes collude. The strategy's override, which saves each round'
 import sys
 import warnings
 
-import hedgerow
 import numpy as np
 from flwr.client import Client, ClientApp, NumPyClient
 from flwr.common import Context, FitRes, Metrics, NDArrays, Parameters, ndarrays_to_parameters, parameters_to_ndarrays
@@ -17,6 +16,8 @@ from flwr.simulation import run_simulation
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+
+import hedgerow
 
 NODES, HELD_OUT = 7, 300
 pixels, labels = load_digits(return_X_y=True)

@@ -1,8 +1,9 @@
 """A site that turns, for rehearsing a recovery: hedgerow client --plugin turncoat.py --attack turncoat"""
 
 import numpy as np
-from hedgerow.attacks import ATTACKS, Attack
 from torch import Tensor
+
+from hedgerow.attacks import ATTACKS, Attack
 
 
 @ATTACKS.register("turncoat")

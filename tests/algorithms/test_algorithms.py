@@ -6,6 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from commands import model_gap, records
+from resuming import assert_resumes_exactly
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector as flat
+from torch.nn.utils import vector_to_parameters
+
 from hedgerow.algorithms import ALGORITHMS, Algorithm
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
@@ -15,11 +21,6 @@ from hedgerow.experiment.shares import training_shares
 from hedgerow.strategies import RULES
 from hedgerow.tasks import Digits, build_model
 from hedgerow.training.shard import Shard
-from resuming import assert_resumes_exactly
-from safetensors.torch import load_file
-from torch.nn.functional import cross_entropy
-from torch.nn.utils import parameters_to_vector as flat
-from torch.nn.utils import vector_to_parameters
 
 NEW = ["fedprox:mu=0.5", "fedadam", "scaffold", "client-momentum:beta=0.7"]
 SMALL = {"clients": 7, "byzantine": 1, "rounds": 5, "device": "cpu", "partition": "dirichlet:alpha=0.5"}

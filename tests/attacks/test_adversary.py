@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 from commands import model_gap, records, rounds_done, until
+from resuming import assert_resumes_exactly, assert_same_runs
+
 from hedgerow.attacks import ATTACKS
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.strategies import RULES
-from resuming import assert_resumes_exactly, assert_same_runs
 
 PLUGIN = """
 import numpy as np

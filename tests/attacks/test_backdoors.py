@@ -5,15 +5,16 @@ import pytest
 import safetensors.torch
 import torch
 from commands import model_gap, records
+from resuming import assert_resumes_exactly
+from sklearn.metrics import roc_auc_score
+
 from hedgerow.attacks import Scene, make_attack
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
-from hedgerow.study.backdoors import course_of
-from hedgerow.study.detection import detection_of
+from hedgerow.study.report.backdoors import course_of
+from hedgerow.study.report.detection import detection_of
 from hedgerow.tasks import DATASETS
-from resuming import assert_resumes_exactly
-from sklearn.metrics import roc_auc_score
 
 SMALL = {"clients": 6, "byzantine": 2, "rounds": 5, "device": "cpu", "strategy": "mean"}
 IMAGES = torch.rand(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))

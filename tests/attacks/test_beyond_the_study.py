@@ -5,14 +5,15 @@ import pytest
 import safetensors.torch
 import torch
 from commands import model_gap
+from matrices import updates
+from scipy.spatial.distance import cdist
+
 from hedgerow.attacks import Scene, make_attack
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.strategies import make_rule
 from hedgerow.tasks import DATASETS
-from matrices import updates
-from scipy.spatial.distance import cdist
 
 HONEST = updates(0, n=15, d=2000, f=0).astype(np.float64)
 MEAN, STD = HONEST.mean(axis=0), HONEST.std(axis=0, ddof=1)

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import references
 import torch
+from scipy import stats
+from scipy.spatial.distance import cdist
+
 from hedgerow.attacks import Scene, make_attack
 from hedgerow.common.errors import InputError
 from hedgerow.strategies import make_rule
-from scipy import stats
-from scipy.spatial.distance import cdist
 
 
 def honest_updates(seed, n=15, d=200):

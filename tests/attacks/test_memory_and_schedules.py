@@ -6,6 +6,9 @@ import pytest
 import safetensors.torch
 import torch
 from commands import model_gap, records
+from resuming import assert_resumes_exactly
+from scipy import stats
+
 from hedgerow.attacks import ATTACKS, Attack, Scene, make_attack
 from hedgerow.attacks.attack import is_active
 from hedgerow.attacks.poisoned_fl import threshold
@@ -14,8 +17,6 @@ from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.strategies import RULES, Aggregate, Rule
 from hedgerow.tasks import DATASETS
-from resuming import assert_resumes_exactly
-from scipy import stats
 
 SMALL = {"clients": 7, "byzantine": 2, "rounds": 7, "device": "cpu", "algorithm": "fedsgd", "strategy": "mean"}
 

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 from commands import records
+from torch.nn.functional import cosine_similarity
+
 from hedgerow.attacks import make_attack
 from hedgerow.common.layout import Layout
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.strategies import Aggregate, Rule, make_rule
-from hedgerow.study.detection import detection_of
-from torch.nn.functional import cosine_similarity
+from hedgerow.study.report.detection import detection_of
 
 LAYOUT = Layout({"hidden.weight": (4, 2), "hidden.bias": (4,), "last.weight": (3, 4), "last.bias": (3,)})
 REWARDED = torch.eye(10)[0]

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from commands import model_gap, records, summary
+
 from hedgerow.attacks import ATTACKS
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.sources import preset_names, read_source

@@ -11,16 +11,17 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import hedgerow as api
 import pytest
 import torch
 import typer
-from hedgerow.cli import app
-from hedgerow.common.locking import exclusive, is_held
-from hedgerow.experiment.model_file import model_content
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_iris
 from torch import nn
+
+import hedgerow as api
+from hedgerow.cli import app
+from hedgerow.common.locking import exclusive, is_held
+from hedgerow.runs.model_file import model_content
 
 QUICK = {"dataset": "iris.csv", "clients": 3, "attack": "none", "strategy": "mean", "rounds": 3}
 MODEL = Path("run/model.safetensors")

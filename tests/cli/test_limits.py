@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import ROOT
+
 from hedgerow.common import memory
 from hedgerow.common.errors import InputError
 from hedgerow.common.text import printable
 from hedgerow.experiment.config import Config
-from hedgerow.study.tables import Table
+from hedgerow.study.report.tables import Table
 
 HUGE = ["9" * 20, "9" * 400, "9" * 5000, "-" + "9" * 5000, "0x" + "f" * 5000]
 DEEP = ["[" * 30 + "]" * 30, "[" * 5000 + "]" * 5000, "{a=" * 5000 + "1" + "}" * 5000]

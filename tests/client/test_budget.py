@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from commands import ROOT
+
 from hedgerow.common.budget import Budget, ledger_path, read_ledger
 from hedgerow.common.errors import InputError
 

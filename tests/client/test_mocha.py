@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from hedgerow.numerics.mocha import SMOOTHING, Mocha
 from scipy import linalg, optimize
+
+from hedgerow.numerics.mocha import SMOOTHING, Mocha
 
 COUNTS, STRENGTH = np.array([6, 9, 4]), 2.0
 OWNERS = np.repeat(np.arange(3), COUNTS)

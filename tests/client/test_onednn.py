@@ -2,8 +2,9 @@ import copy
 
 import pytest
 import torch
-from hedgerow.training.onednn import convolve_tokens
 from torch import nn
+
+from hedgerow.training.onednn import convolve_tokens
 
 
 def results(layer, inputs):

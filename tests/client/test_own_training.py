@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 import torch
 from commands import model_gap, records
+from sklearn.utils.class_weight import compute_class_weight
+from torch.nn import functional
+from torch.nn.utils import parameters_to_vector
+
 from hedgerow import InputError, load, run
 from hedgerow.client.client import Client
 from hedgerow.client.participant import Participant
@@ -17,9 +21,6 @@ from hedgerow.tasks import build_model
 from hedgerow.tasks.digits import Digits
 from hedgerow.training.dense import DenseDescent
 from hedgerow.training.descent import LoopDescent, VmapDescent
-from sklearn.utils.class_weight import compute_class_weight
-from torch.nn import functional
-from torch.nn.utils import parameters_to_vector
 
 SMALL = {"attack": "none", "strategy": "mean", "clients": 2, "rounds": 2}
 PATHS = {"auto": DenseDescent, "vmap": VmapDescent, "loop": LoopDescent}

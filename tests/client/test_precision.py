@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from commands import model_gap
+from safetensors.torch import load_file
+
 from hedgerow.client.client import Client
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config, Training
 from hedgerow.tasks import CIFAR10, MNIST, Samples, build_model
 from hedgerow.training import precision
-from safetensors.torch import load_file
 
 
 @pytest.mark.parametrize(

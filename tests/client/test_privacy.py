@@ -5,13 +5,15 @@ import shutil
 import traceback
 from pathlib import Path
 
-import hedgerow as library
 import numpy as np
 import pytest
 import torch
 from commands import summary
 from federations import Site
 from flwr.app import Context, RecordDict
+from torch import nn
+
+import hedgerow as library
 from hedgerow.cli.tables import sites_dataset
 from hedgerow.client.app import _node_role, _participant, app
 from hedgerow.client.client import Client
@@ -24,7 +26,6 @@ from hedgerow.flower.messages import new_message
 from hedgerow.server.planning import make_plan
 from hedgerow.server.requests import request
 from hedgerow.tasks.on_device import open_data
-from torch import nn
 
 pytest.importorskip("opacus")
 

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import torch
+
 from hedgerow.attacks import Attack, SignFlip, make_attack
 from hedgerow.client.client import Client
 from hedgerow.common.errors import InputError
 from hedgerow.common.layout import Layout
 from hedgerow.experiment.config import Training
+from hedgerow.models.perceptron import perceptron
 from hedgerow.tasks import CIFAR10, MNIST, Digits, Samples
-from hedgerow.tasks.perceptron import perceptron
 from hedgerow.training.sparse import SparseSGD
 
 from .test_training import ROWS, Awkward, plain_sgd, samples_for, squashed, train

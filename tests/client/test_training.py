@@ -4,21 +4,22 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
+
 from hedgerow.algorithms import FedAvg
 from hedgerow.attacks import make_attack
 from hedgerow.client.client import Client
 from hedgerow.common.errors import InputError
 from hedgerow.common.layout import Layout
 from hedgerow.experiment.config import Training
+from hedgerow.models.perceptron import perceptron
 from hedgerow.tasks import CIFAR10, MNIST, Digits, Samples, build_model
-from hedgerow.tasks.perceptron import perceptron
 from hedgerow.training import descent
 from hedgerow.training.dense import DenseDescent
 from hedgerow.training.descent import LoopDescent, VmapDescent
 from hedgerow.training.dropout import dropout_factors
 from hedgerow.training.shard import Shard
-from torch import nn
-from torch.nn import functional
 
 # Unequal shards, so that short batches fall on different steps.
 ROWS = dict(enumerate(np.split(np.arange(600), [130, 260, 400])))

@@ -6,13 +6,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch import nn
+
 from hedgerow.common.layout import Layout
-from hedgerow.tasks.cct import CCT
-from hedgerow.tasks.objectives import Objective
+from hedgerow.models.cct import CCT
+from hedgerow.models.objectives import Objective
 from hedgerow.training.descent import LoopDescent
 from hedgerow.training.pooling import CompiledMaxPool
 from hedgerow.training.tuning import tune_for_cpu
-from torch import nn
 
 PRECISIONS = [torch.float32, torch.bfloat16]
 
@@ -63,7 +64,7 @@ def test_a_pool_that_the_user_has_changed_or_hooked_is_left_alone():
 FAULTS = """
 import resource, sys, torch
 from hedgerow.common.layout import Layout
-from hedgerow.tasks.objectives import Objective
+from hedgerow.models.objectives import Objective
 from hedgerow.training.descent import LoopDescent
 from hedgerow.training.tuning import tune_for_cpu
 

@@ -11,6 +11,8 @@ import pytest
 import torch
 from commands import free_port, until
 from federations import in_thread
+from traffic import Meter
+
 from hedgerow.client.participant import Participant
 from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.engines.grpc import accounts
@@ -18,7 +20,6 @@ from hedgerow.engines.grpc.addresses import Address
 from hedgerow.engines.grpc.client import take_part
 from hedgerow.engines.grpc.grid import StreamGrid
 from hedgerow.engines.grpc.server import StreamServer
-from traffic import Meter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists the owners of sockets")
 as_root = pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can act as another account")

@@ -14,6 +14,7 @@ import pytest
 import torch
 from commands import records, until
 from federations import Gate, Site, in_thread
+
 from hedgerow.client.participant import Participant
 from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.engines.grpc import wire

@@ -12,6 +12,7 @@ import docker
 import pytest
 import yaml
 from commands import BIN, ROOT, model_gap, records, rounds_done, until
+
 from hedgerow.engines.grpc.enrolment import enroll
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from commands import BIN, ROOT, free_port, model_gap, records, until
+
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.server import pieces

@@ -15,6 +15,7 @@ import pytest
 import torch
 from commands import model_gap, records, until
 from federations import Gate, Site, in_thread
+
 from hedgerow.client.participant import Participant
 from hedgerow.common.errors import InputError
 from hedgerow.engines.grpc import wire

@@ -10,15 +10,16 @@ import safetensors.torch
 import torch
 from commands import model_gap, records, summary
 from federations import Site
+from torch.nn import functional
+
 from hedgerow.attacks import ATTACKS
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.participation import attackers_of, drawn
 from hedgerow.strategies import RULES
-from hedgerow.study.report import write_report
+from hedgerow.study.report.writing import write_report
 from hedgerow.tasks import DATASETS, build_model
-from torch.nn import functional
 
 DATA = "synthetic:tasks=40,dimensions=8,clusters=2"
 BASE = {"dataset": DATA, "strategy": "mean", "attack": "none", "rounds": 4, "batch_size": 100, "device": "cpu"}

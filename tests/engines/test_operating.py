@@ -12,14 +12,15 @@ import psutil
 import pytest
 from commands import ROOT, free_port, records, summary, until
 from federations import Gate, Site
+from prometheus_client.parser import text_string_to_metric_families
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 from hedgerow import InputError, run
 from hedgerow.client.participant import Participant
 from hedgerow.common.locking import exclusive
-from hedgerow.experiment.heartbeat import Heartbeat
-from hedgerow.experiment.records import recent_metrics
-from hedgerow.experiment.status import read_status
-from prometheus_client.parser import text_string_to_metric_families
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from hedgerow.runs.heartbeat import Heartbeat
+from hedgerow.runs.records import recent_metrics
+from hedgerow.runs.status import read_status
 
 RUN = Path("run")
 

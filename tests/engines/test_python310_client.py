@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from commands import model_gap
 from federations import Site
+
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 

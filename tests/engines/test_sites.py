@@ -9,6 +9,8 @@ import pytest
 import torch
 from commands import records, summary, until
 from federations import Site
+from sklearn.linear_model import LinearRegression, LogisticRegression
+
 from hedgerow import load
 from hedgerow.client.participant import Participant
 from hedgerow.common import protocol
@@ -20,7 +22,6 @@ from hedgerow.server.site_scores import capped, on_unseen_rows
 from hedgerow.server.trusted_data import trusted_samples
 from hedgerow.tasks.tables.schema import Schema, read_schema
 from hedgerow.tasks.tables.sites import SiteTable, sites_spec
-from sklearn.linear_model import LinearRegression, LogisticRegression
 
 
 def patients(rows, seed):

@@ -1,7 +1,8 @@
 import pytest
+from threadpoolctl import ThreadpoolController
+
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
-from threadpoolctl import ThreadpoolController
 
 
 def test_numpy_has_one_thread_during_a_run_and_its_own_number_afterwards():

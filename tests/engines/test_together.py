@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 from commands import model_gap
+from pretend_cuda import pretend_cuda
+from torch import nn
+
 from hedgerow.engines.launch import run_experiment
 from hedgerow.engines.together import run_together
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.records import read_metrics, read_summary
+from hedgerow.runs.records import read_metrics, read_summary
 from hedgerow.server.stopping import Stopped
-from hedgerow.study.workers import batches
+from hedgerow.study.sweep.workers import batches
 from hedgerow.training.trainer import Trainer
-from pretend_cuda import pretend_cuda
-from torch import nn
 
 SMALL = {"rounds": 4, "clients": 6, "byzantine": 2, "local_steps": 3, "partition": "dirichlet:alpha=0.5"}
 CELLS = [

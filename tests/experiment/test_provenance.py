@@ -5,17 +5,18 @@ import importlib
 import json
 import sys
 import types
-from importlib.metadata import version
 from pathlib import Path
 
-import hedgerow
 import pytest
 from commands import model_gap
+
+import hedgerow
+from hedgerow import __version__
 from hedgerow.common.errors import InputError
 from hedgerow.common.user_code import load_installed_plugins, load_plugins
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.user_code_hashes import hashes_of
+from hedgerow.runs.user_code_hashes import hashes_of
 from hedgerow.strategies import RULES
 
 RUN = Path("run")
@@ -93,7 +94,7 @@ def test_a_resume_under_an_edited_plugin_is_refused_and_loses_nothing(edited_plu
     assert files() == stored
     edit("mine.py", "0 * updates", "1 * updates")
     (stage,) = hedgerow.run(out=RUN, resume=True).provenance
-    assert stage["code"] == {"mine.py": edited_plugin} and stage["hedgerow"] == version("hedgerow")
+    assert stage["code"] == {"mine.py": edited_plugin} and stage["hedgerow"] == __version__
     assert model_gap(RUN, hedgerow.run(**SMALL, strategy="mean").directory) < 1e-6
 
 
@@ -272,9 +273,9 @@ def test_another_network_of_the_same_size_is_a_change():
 
 def test_another_hedgerow_is_announced_and_recorded(caplog):
     interrupted()
-    edit(RUN / "provenance.json", f'"hedgerow": "{version("hedgerow")}"', '"hedgerow": "0.1.9"')
+    edit(RUN / "provenance.json", f'"hedgerow": "{__version__}"', '"hedgerow": "0.1.9"')
     stages = hedgerow.run(out=RUN, resume=True).provenance
-    assert [(stage["first_round"], stage["hedgerow"]) for stage in stages] == [(1, "0.1.9"), (3, version("hedgerow"))]
+    assert [(stage["first_round"], stage["hedgerow"]) for stage in stages] == [(1, "0.1.9"), (3, __version__)]
     assert "stored by Hedgerow 0.1.9" in caplog.text
 
 

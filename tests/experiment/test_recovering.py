@@ -10,11 +10,12 @@ import pandas
 import pytest
 import torch
 from commands import ROOT, model_gap, records, summary
+from safetensors.torch import load_file, save_file
+
 from hedgerow import InputError, load, run
 from hedgerow.common.locking import exclusive
-from hedgerow.experiment.kept_checkpoints import kept_path, kept_rounds, surplus
-from hedgerow.experiment.provenance import read_events
-from safetensors.torch import load_file, save_file
+from hedgerow.runs.kept_checkpoints import kept_path, kept_rounds, surplus
+from hedgerow.runs.provenance import read_events
 
 STATEFUL = {"attack": "adaptive", "server_momentum": 0.5, "clients": 8, "byzantine": 2, "evaluate_every": 2}
 SMALL = {"attack": "none", "strategy": "mean", "clients": 2}

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 from commands import rounds_done, until
+from resuming import assert_same_runs, crash
+
 from hedgerow.common.errors import InputError
 from hedgerow.common.locking import exclusive
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.records import read_config
-from resuming import assert_same_runs, crash
+from hedgerow.runs.records import read_config
 
 RUN = Path("run")
 # The rule, the momentum and the schedule all carry state, and the attack reads the rule's.

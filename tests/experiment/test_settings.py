@@ -3,16 +3,17 @@
 import re
 from pathlib import Path
 
-import hedgerow
 import pytest
 import tomli
 from commands import ROOT
+
+import hedgerow
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import GROUPS, Config
-from hedgerow.experiment.flower_config import config_of_run, declared_keys
 from hedgerow.experiment.groups import Group
 from hedgerow.experiment.sources import parse_assignments, read_source
-from hedgerow.study.grid import read_sweep
+from hedgerow.runs.flower_config import config_of_run, declared_keys
+from hedgerow.study.sweep.grid import read_sweep
 
 
 def from_file(text):

@@ -12,12 +12,13 @@ from flwr.clientapp import ClientApp
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow import DefaultWorkflow
+from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
+from torch import nn
+
 from hedgerow import InputError, make_rule, protect
 from hedgerow.flower.metrics import median_of
 from hedgerow.flower.running_statistics import running_statistics
 from hedgerow.strategies import Aggregate, DnC, Krum, Median, RobustStrategy, Rule
-from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
-from torch import nn
 
 MESSAGE, OLDER = APIS.values()
 

@@ -7,10 +7,11 @@ import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, GetParametersRes, Parameters, Status, parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
+from plain_flower import APIS, record
+
 from hedgerow import protect
 from hedgerow.flower.metrics import median_of
 from hedgerow.strategies import RobustStrategy
-from plain_flower import APIS, record
 
 MESSAGE, OLDER = APIS.values()
 NODES, LIARS, ROUNDS = 10, 2, 3

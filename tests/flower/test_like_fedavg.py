@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg
+from plain_flower import APIS, Nodes, record
+
 from hedgerow import InputError, protect, strategies
 from hedgerow.common.npy import write_npy
 from hedgerow.flower.metrics import median_of
 from hedgerow.strategies import CenteredClipping, Krum, Mean, Median, TrimmedMean
-from plain_flower import APIS, Nodes, record
 
 MESSAGE, OLDER = APIS.values()
 FLOATS = ["float16", "float32", "float64", ">f4"]

@@ -4,7 +4,6 @@ import os
 import sys
 import traceback
 
-import hedgerow
 import numpy as np
 import pytest
 import torch
@@ -14,13 +13,15 @@ from flwr.clientapp import ClientApp
 from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server.workflow import SecAggPlusWorkflow
+from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
+from scipy import optimize, stats
+
+import hedgerow
 from hedgerow import InputError, private, protect
 from hedgerow.common.secrecy import WITHHELD
 from hedgerow.flower.messages import new_message
 from hedgerow.numerics.privacy import privatise
 from hedgerow.strategies import Mean, Median
-from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
-from scipy import optimize, stats
 
 MESSAGE, OLDER = APIS.values()
 WRAPPERS = [

@@ -3,15 +3,16 @@
 import copy
 import pickle
 
-import hedgerow
 import numpy as np
 import pytest
 import safetensors.torch
 from flwr.app import MetricRecord
 from flwr.common import Code, FitRes, Status
+from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
+
+import hedgerow
 from hedgerow import InputError, protect
 from hedgerow.strategies import RULES, Krum, TrimmedMean
-from plain_flower import APIS, START, TRUTH, Nodes, descend, gap, record
 
 OPTIONS = {
     "FedAvg": {},

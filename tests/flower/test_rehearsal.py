@@ -7,10 +7,11 @@ from flwr.app import ConfigRecord
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import FitIns, ndarrays_to_parameters
-from hedgerow import InputError, attacked, protect
-from hedgerow.attacks import ATTACKS, Attack, InformedAttack
 from plain_flower import APIS, START, TRUTH, Nodes, descend, gap
 from scipy import stats
+
+from hedgerow import InputError, attacked, protect
+from hedgerow.attacks import ATTACKS, Attack, InformedAttack
 
 MESSAGE, OLDER = APIS.values()
 HONEST = np.array([descend(node, START)["0"] for node in range(7)])

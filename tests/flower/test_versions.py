@@ -7,6 +7,7 @@ from importlib import import_module
 
 import pytest
 from commands import ROOT
+
 from hedgerow import HedgerowError, protect
 from hedgerow.flower import versions
 

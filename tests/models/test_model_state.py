@@ -3,13 +3,18 @@
 import json
 from pathlib import Path
 
-import hedgerow as api
 import numpy as np
 import own_models
 import pytest
 import torch
 from commands import ROOT, records
 from federations import Site, in_thread
+from resuming import assert_resumes_exactly, crash
+from safetensors.torch import load_file
+from torch import nn
+from traffic import Meter
+
+import hedgerow as api
 from hedgerow.aggregation.statistics import median_statistics
 from hedgerow.client.participant import Participant
 from hedgerow.common.errors import InputError
@@ -18,10 +23,6 @@ from hedgerow.engines.grpc.client import take_part
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.tasks import Digits, build_model
-from resuming import assert_resumes_exactly, crash
-from safetensors.torch import load_file
-from torch import nn
-from traffic import Meter
 
 SMALL = {"clients": 5, "byzantine": 1, "rounds": 4, "device": "cpu", "strategy": "median", "attack": "noise"}
 

@@ -1,13 +1,14 @@
 """Any ordinary module and data set trains."""
 
-import hedgerow as api
 import numpy as np
 import pytest
 import torch
-from hedgerow.common.errors import InputError
 from own_models import LABELS, MASKS, OUTPUTS, TOKENS, Bag, Returning, tokens
 from torch import nn
 from torch.utils.data import TensorDataset
+
+import hedgerow as api
+from hedgerow.common.errors import InputError
 
 HONEST = {"clients": 4, "rounds": 2, "device": "cpu", "strategy": "mean", "attack": "none"}
 

@@ -1,15 +1,16 @@
 """A model that returns probabilities is trained and scored on them, not on their softmax."""
 
-import hedgerow as api
 import numpy as np
 import pandas
 import pytest
 import torch
-from hedgerow.common.errors import InputError
-from hedgerow.tasks import DATASETS
 from own_models import Returning
 from torch import nn
 from torch.nn import functional
+
+import hedgerow as api
+from hedgerow.common.errors import InputError
+from hedgerow.tasks import DATASETS
 
 HONEST = {"clients": 4, "rounds": 4, "device": "cpu", "strategy": "mean", "attack": "none"}
 SOFTMAXES = {

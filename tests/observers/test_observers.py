@@ -2,11 +2,12 @@ from pathlib import Path
 
 import pytest
 from commands import records
+from resuming import crash
+
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.observers import OBSERVERS, Observer
-from resuming import crash
 
 SMALL = {"clients": 3, "attack": "none", "rounds": 4, "device": "cpu"}
 

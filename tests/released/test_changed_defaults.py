@@ -3,16 +3,17 @@
 import shutil
 from pathlib import Path
 
-import hedgerow as api
 import pytest
 import torch
+from safetensors.torch import load_file
+
+import hedgerow as api
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.migrations import respelt
 from hedgerow.experiment.sources import read_toml
-from hedgerow.study.grid import read_sweep
-from hedgerow.study.manifest import cell_namer, history_of
-from hedgerow.study.results import read_results
-from safetensors.torch import load_file
+from hedgerow.study.report.results import read_results
+from hedgerow.study.sweep.grid import read_sweep
+from hedgerow.study.sweep.manifest import cell_namer, history_of
 
 OPTIONS = {"bare": "", "named": "--strategy centered-clipping --attack backdoor:size=1"}
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hedgerow import protect
 from plain_flower import APIS, START, Nodes, descend, gap
 from safetensors.numpy import load_file as load_arrays
 from safetensors.torch import load_file
+
+from hedgerow import protect
 
 STORED = Path(__file__).parent / "protected-0.2.0"
 OLDER = APIS["older"]

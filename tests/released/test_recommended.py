@@ -5,19 +5,20 @@ import re
 import shutil
 from pathlib import Path
 
-import hedgerow as api
 import pytest
 import tomli_w
 import torch
+from safetensors.torch import load_file
+
+import hedgerow as api
 from hedgerow import strategies
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.recommended import TODAY
-from hedgerow.experiment.records import read_config
 from hedgerow.experiment.sources import read_toml
+from hedgerow.runs.records import read_config
 from hedgerow.strategies import make_rule
-from hedgerow.study.results import read_results
-from safetensors.torch import load_file
+from hedgerow.study.report.results import read_results
 
 STORED = Path(__file__).parent / "runs-0.1.0"
 SWEEP = 'rounds = 2\n[grid]\nstrategy = ["recommended"]\nseed = [0, 1]\n'
@@ -82,7 +83,7 @@ def test_a_stored_audit_goes_on_with_its_rule(hedgerow, monkeypatch):
     def stop(sweep, *_):
         raise InputError(sweep.title)
 
-    monkeypatch.setattr("hedgerow.audit.runs.run_sweep", stop)
+    monkeypatch.setattr("hedgerow.study.audit.runs.run_sweep", stop)
     Path("old").mkdir()
     settings = {"format_version": 1} | Config().values() | {"strategy": "recommended"}
     Path("old/settings.toml").write_text(tomli_w.dumps(settings))

@@ -3,10 +3,11 @@
 import shutil
 from pathlib import Path
 
-import hedgerow as api
 import pytest
-from hedgerow.study.results import read_results
 from safetensors.torch import load_file
+
+import hedgerow as api
+from hedgerow.study.report.results import read_results
 
 STORED = Path(__file__).parent / "attacks-0.1.0"
 

@@ -3,12 +3,13 @@
 import shutil
 from pathlib import Path
 
-import hedgerow as api
 import pytest
 import torch
-from hedgerow.experiment.config import Config
-from hedgerow.experiment.records import read_config
 from safetensors.torch import load_file
+
+import hedgerow as api
+from hedgerow.experiment.config import Config
+from hedgerow.runs.records import read_config
 
 STORED = Path(__file__).parent / "runs-0.1.0"
 RUNS = sorted(path.stem for path in STORED.glob("*.safetensors"))

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 from commands import model_gap
+
 from hedgerow import __version__, load
 from hedgerow.engines.launch import run_experiment
 from hedgerow.strategies import RULES
-from hedgerow.study.results import read_results
+from hedgerow.study.report.results import read_results
 
 OUT = Path("swept")
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas
 import pytest
 from commands import model_gap, summary
+
 from hedgerow import load
 
 

@@ -1,6 +1,7 @@
 import time
 
 from flwr.app import MetricRecord, RecordDict
+
 from hedgerow.server.client_ids import ClientIdGrid
 from hedgerow.server.relay import RelayGrid
 

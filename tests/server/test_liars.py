@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 from commands import free_port, records, until
 from federations import in_thread
+from sklearn.linear_model import LogisticRegression
+
 from hedgerow import load
 from hedgerow.aggregation.tolerance import assumed_attackers
 from hedgerow.cli.tables import sites_dataset
@@ -30,7 +32,6 @@ from hedgerow.server.rollback import roll_back
 from hedgerow.server.secret_seed import SECRET, secret_for
 from hedgerow.strategies import make_rule
 from hedgerow.tasks.tables.sites import SiteTable
-from sklearn.linear_model import LogisticRegression
 
 CPU, ONE_AT_A_TIME = torch.device("cpu"), threading.Lock()
 NETWORK = """

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import hedgerow as library
 import numpy as np
 import pytest
 from commands import ROOT, summary
+
+import hedgerow as library
 from hedgerow import InputError, epsilon, run
 from hedgerow.engines.local import LocalFederation
 

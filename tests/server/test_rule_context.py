@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config

@@ -6,14 +6,15 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+
 from hedgerow import run
 from hedgerow.cli.console import further_scores
-from hedgerow.evaluation.metrics import auc, balanced_accuracy, measure
 from hedgerow.experiment.config import Config
 from hedgerow.server.planning import make_plan
 from hedgerow.server.site_scores import combined
 from hedgerow.tasks import DATASETS, build_model
-from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from hedgerow.training.metrics import auc, balanced_accuracy, measure
 
 
 def by_scikit_learn(logits, labels):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from commands import summary
+
 from hedgerow import run
 
 QUICK = {"clients": 2, "attack": "none", "strategy": "mean", "rounds": 1, "device": "cpu"}

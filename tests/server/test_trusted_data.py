@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from hedgerow.client.data import training_shard
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-import hedgerow
 import numpy as np
 import pytest
+
+import hedgerow
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.shares import training_shares, validation_rows
 from hedgerow.tasks.digits import Digits

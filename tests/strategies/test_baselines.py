@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import reference_baselines as reference
 import torch
+from matrices import LIMIT, assert_close, updates
+from reference_baselines import BASELINES
+
 from hedgerow.common.errors import InputError
 from hedgerow.common.tensors import pack, unpack
 from hedgerow.numerics.sparse import magnitude_floors
 from hedgerow.strategies import RoundContext, make_rule
-from matrices import LIMIT, assert_close, updates
-from reference_baselines import BASELINES
 
 EAGER = "fldetector:start=2,window=3"
 SPECS = [*BASELINES, EAGER]

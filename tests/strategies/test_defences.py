@@ -6,10 +6,11 @@ import reference_defences as reference
 import references
 import torch
 from flwr.server.strategy.aggregate import aggregate_bulyan, aggregate_krum
-from hedgerow.common.errors import InputError
-from hedgerow.strategies import ledger, make_rule
 from matrices import LIMIT, assert_close, updates
 from reference_defences import DEFENCES
+
+from hedgerow.common.errors import InputError
+from hedgerow.strategies import ledger, make_rule
 
 pytestmark = pytest.mark.usefixtures("backend")
 UNBOUNDED = ("momentum", "bucketing", "nnm")

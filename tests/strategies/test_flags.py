@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from hedgerow.attacks import Adaptive
 from hedgerow.common.errors import InputError
 from hedgerow.strategies import RULES, make_rule

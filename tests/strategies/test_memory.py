@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from hedgerow.strategies import RULES, RoundContext, make_rule
 from hedgerow.strategies.context import ServerUpdate
 

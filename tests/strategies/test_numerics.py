@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.cluster import MeanShift, estimate_bandwidth
+
 from hedgerow.common.errors import InputError
 from hedgerow.numerics import geometry, mean_shift
 from hedgerow.numerics.order_statistics import mean_near_median
 from hedgerow.strategies import make_rule
 from hedgerow.strategies.chain import Prepared
 from hedgerow.strategies.clipping import ARC
-from sklearn.cluster import MeanShift, estimate_bandwidth
 
 
 def matrix(n, d):

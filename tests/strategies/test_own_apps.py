@@ -2,15 +2,16 @@
 
 import io
 
-import hedgerow
 import numpy as np
 import pytest
 import torch
 from flower_apps import AppGrid
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from hedgerow.strategies import RULES, Mean, Median, RobustStrategy
 from torch import nn
+
+import hedgerow
+from hedgerow.strategies import RULES, Mean, Median, RobustStrategy
 
 # Two need the server's data, and the others let a long update overflow float16.
 LEFT_OUT = ("fltrust", "validated", "mean", "bucketing", "clustering", "foolsgold", "robust-learning-rate")

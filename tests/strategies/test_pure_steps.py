@@ -6,6 +6,8 @@ from dataclasses import field
 import numpy as np
 import pytest
 import torch
+from matrices import updates
+
 from hedgerow.aggregation.step import Stepper
 from hedgerow.aggregation.updates import Updates
 from hedgerow.common.errors import InputError
@@ -19,7 +21,6 @@ from hedgerow.strategies.five_debts import FiveDebts
 from hedgerow.strategies.fltrust import FLTrust
 from hedgerow.strategies.mean import Mean
 from hedgerow.strategies.momentum import Momentum
-from matrices import updates
 
 CONTEXT = RoundContext(server=ServerUpdate(torch.from_numpy(updates(0)[-1])))
 BUILT_IN = [name for name, rule in RULES.items() if rule.__module__.startswith("hedgerow.")]

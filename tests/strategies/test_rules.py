@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import references
 import torch
-from hedgerow.common.errors import InputError
-from hedgerow.numerics.order_statistics import sorting_network
-from hedgerow.numerics.running_median import RunningMedian
-from hedgerow.strategies import RULES, make_rule
 from matrices import LIMIT, assert_close, updates
 from reference_baselines import BASELINES
 from reference_defences import DEFENCES
 from references import REFERENCES
+
+from hedgerow.common.errors import InputError
+from hedgerow.numerics.order_statistics import sorting_network
+from hedgerow.numerics.running_median import RunningMedian
+from hedgerow.strategies import RULES, make_rule
 
 NAMES = list(REFERENCES)
 BOUNDED = [name for name in NAMES if name not in ("mean", "clustering")]

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import reference_defences as reference
 import torch
+from matrices import LIMIT, assert_close
+
 from hedgerow.numerics.sketch import sketch
 from hedgerow.strategies import make_rule
-from matrices import LIMIT, assert_close
 
 N, F, D = 20, 5, 300
 

@@ -11,12 +11,13 @@ from flower_apps import AppGrid
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
+from reference_defences import DEFENCES
+from references import REFERENCES, centered_clipping
+
 from hedgerow import strategies
 from hedgerow.common.errors import InputError
 from hedgerow.flower.messages import number
 from hedgerow.strategies import Krum, Mean, Median, RobustStrategy, TrimmedMean
-from reference_defences import DEFENCES
-from references import REFERENCES, centered_clipping
 
 NAMES = [
     "Mean",

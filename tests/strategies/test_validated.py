@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import reference_defences as reference
 import torch
+from matrices import assert_close
+
 from hedgerow.common.errors import InputError
 from hedgerow.strategies import RoundContext, make_rule
 from hedgerow.strategies.context import ServerUpdate
-from matrices import assert_close
 
 N, F, SIZE = 9, 2, 40
 

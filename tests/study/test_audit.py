@@ -8,14 +8,15 @@ import pytest
 import safetensors.torch
 import torch
 from commands import BIN, free_port, model_gap, records, summary, until
+
 from hedgerow.attacks import ATTACKS
-from hedgerow.audit import candidates, halving
-from hedgerow.audit.audit import run_audit
-from hedgerow.audit.runs import Finding, Runs, worst_first
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.server.planning import make_plan
 from hedgerow.strategies import RULES
+from hedgerow.study.audit import candidates, halving
+from hedgerow.study.audit.audit import run_audit
+from hedgerow.study.audit.runs import Finding, Runs, worst_first
 
 SMALL = {"clients": 7, "byzantine": 2, "rounds": 12, "algorithm": "fedsgd", "learning_rate": 0.5, "device": "cpu"}
 OPTIONS = " ".join(f"--set {key}={value}" for key, value in SMALL.items())
@@ -112,7 +113,7 @@ def test_the_ceiling_is_the_mean_of_the_honest_clients():
 
 @pytest.mark.slow
 def test_regression_goes_by_the_loss_and_one_attacker_breaks_the_mean():
-    from hedgerow.audit.page import write_page
+    from hedgerow.study.audit.page import write_page
 
     inputs = np.random.default_rng(0).normal(size=(300, 3))
     np.savez("data.npz", x=inputs, y=inputs @ [1.0, -2.0, 0.5])

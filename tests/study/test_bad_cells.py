@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.strategies import RULES
-from hedgerow.study.grid import read_sweep
-from hedgerow.study.manifest import add_to_manifest, cell_path
-from hedgerow.study.results import read_results
+from hedgerow.study.report.results import read_results
+from hedgerow.study.sweep.grid import read_sweep
+from hedgerow.study.sweep.manifest import add_to_manifest, cell_path
 
 OUT = Path("sweep")
 PLUGIN = """

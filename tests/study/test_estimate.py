@@ -1,9 +1,10 @@
 from pathlib import Path
 
 import pytest
+
 from hedgerow.experiment.config import Config
 from hedgerow.strategies import RULES
-from hedgerow.study.estimate import estimate
+from hedgerow.study.sweep.estimate import estimate
 from hedgerow.tasks import DATASETS
 from hedgerow.tasks.mnist import MNIST
 

@@ -2,8 +2,9 @@ import math
 
 import numpy as np
 import pytest
-from hedgerow.study.intervals import half_width, holm, paired
 from scipy import stats
+
+from hedgerow.study.report.intervals import half_width, holm, paired
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 40])

@@ -6,16 +6,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hedgerow.study import paper_figures
-from hedgerow.study.grouping import blocks
-from hedgerow.study.latex import escaped
-from hedgerow.study.paper_tables import Names, by_attacks
-from hedgerow.study.report import write_report
-from hedgerow.study.results import read_results
-from hedgerow.study.scoreboard import Score, scoreboard
-from hedgerow.study.tables import Best, Table
 from made_up_sweeps import OUT, made_up
 from scipy import stats
+
+from hedgerow.study.report import paper_figures
+from hedgerow.study.report.grouping import blocks
+from hedgerow.study.report.latex import escaped
+from hedgerow.study.report.paper_tables import Names, by_attacks
+from hedgerow.study.report.results import read_results
+from hedgerow.study.report.scoreboard import Score, scoreboard
+from hedgerow.study.report.tables import Best, Table
+from hedgerow.study.report.writing import write_report
 
 PAPER = Path("report/paper")
 ACCURACY = {

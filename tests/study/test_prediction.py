@@ -1,14 +1,15 @@
 import sys
 from pathlib import Path
 
-import hedgerow as api
 import numpy as np
 import pandas
 import pytest
 import tomli
 import tomli_w
-from hedgerow.tasks import DATASETS
 from torch import nn
+
+import hedgerow as api
+from hedgerow.tasks import DATASETS
 
 QUICK = {"clients": 3, "attack": "none", "strategy": "mean", "rounds": 15}
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 from commands import model_gap, rounds_done, until
+
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
-from hedgerow.study.grid import read_sweep
-from hedgerow.study.manifest import cell_path
-from hedgerow.study.shards import WHOLE, Shard, claimed
+from hedgerow.study.sweep.grid import read_sweep
+from hedgerow.study.sweep.manifest import cell_path
+from hedgerow.study.sweep.shards import WHOLE, Shard, claimed
 
 OUT = Path("sweep")
 

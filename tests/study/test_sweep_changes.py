@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-import hedgerow as api
 import numpy as np
 import pytest
 import torch
-from hedgerow.common.errors import HedgerowError
-from hedgerow.study.grid import read_sweep
-from hedgerow.study.grouping import blocks
-from hedgerow.study.results import read_results
-from hedgerow.study.sweep import run_sweep
 from PIL import Image
 from safetensors.torch import load_file, save_file
+
+import hedgerow as api
+from hedgerow.common.errors import HedgerowError
+from hedgerow.study.report.grouping import blocks
+from hedgerow.study.report.results import read_results
+from hedgerow.study.sweep.grid import read_sweep
+from hedgerow.study.sweep.running import run_sweep
 
 OUT, SWEEP = Path("out"), "sweep grid.toml --out out --jobs 1"
 SMALL = 'clients = 3\nrounds = 1\nattack = "none"\n'

@@ -7,21 +7,22 @@ from pathlib import Path
 import pytest
 import scipy.stats
 from commands import BIN, ROOT, free_port, model_gap, rounds_done, until
+
 from hedgerow.attacks import ATTACKS
 from hedgerow.common.errors import InputError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.migrations import respelt
 from hedgerow.experiment.sources import preset_names, read_source
-from hedgerow.study.figures import learning_curves
-from hedgerow.study.grid import SWEEP_PRESETS, read_sweep
-from hedgerow.study.manifest import add_to_manifest, cell_path
-from hedgerow.study.published import KEYS, published
-from hedgerow.study.report import write_report
-from hedgerow.study.results import read_results
-from hedgerow.study.scoreboard import WORST, scoreboard
-from hedgerow.study.sweep import check_names, run_sweep
-from hedgerow.study.tables import Table
+from hedgerow.study.report.figures import learning_curves
+from hedgerow.study.report.published import KEYS, published
+from hedgerow.study.report.results import read_results
+from hedgerow.study.report.scoreboard import WORST, scoreboard
+from hedgerow.study.report.tables import Table
+from hedgerow.study.report.writing import write_report
+from hedgerow.study.sweep.grid import SWEEP_PRESETS, read_sweep
+from hedgerow.study.sweep.manifest import add_to_manifest, cell_path
+from hedgerow.study.sweep.running import check_names, run_sweep
 
 OUT = Path("sweep")
 

@@ -5,13 +5,14 @@ import random
 from pathlib import Path
 
 import pytest
-from hedgerow import InputError, load
-from hedgerow.study.grid import read_sweep
-from hedgerow.study.grouping import blocks
-from hedgerow.study.report import write_report
-from hedgerow.study.results import read_results
-from hedgerow.study.tuning import Tuning
 from made_up_sweeps import OUT, made_up
+
+from hedgerow import InputError, load
+from hedgerow.study.report.grouping import blocks
+from hedgerow.study.report.results import read_results
+from hedgerow.study.report.tuning import Tuning
+from hedgerow.study.report.writing import write_report
+from hedgerow.study.sweep.grid import read_sweep
 
 TUNED = "tune = ['learning_rate']\nlearning_rate = [0.1, 0.2]\nstrategy = 'median'\nattack = ['none', 'alie']\n"
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 import safetensors.torch
-from hedgerow.experiment.records import read_metrics, read_summary
+
+from hedgerow.runs.records import read_metrics, read_summary
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]

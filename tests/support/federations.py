@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from commands import free_port, until
+
 from hedgerow.attacks import make_attack
 from hedgerow.client.participant import Participant
 from hedgerow.engines.grpc.addresses import Address

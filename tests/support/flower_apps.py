@@ -1,6 +1,7 @@
 """A Grid that calls a ClientApp in this process."""
 
 from flwr.app import Context, RecordDict
+
 from hedgerow.server.relay import RelayGrid
 
 

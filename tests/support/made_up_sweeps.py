@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from hedgerow.study.grid import read_sweep
-from hedgerow.study.manifest import add_to_manifest, cell_path, record_failure
+from hedgerow.study.sweep.grid import read_sweep
+from hedgerow.study.sweep.manifest import add_to_manifest, cell_path, record_failure
 
 OUT = Path("sweep")
 

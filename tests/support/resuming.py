@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from commands import records
+
 from hedgerow.engines.launch import run_experiment
 
 

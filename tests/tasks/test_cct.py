@@ -1,12 +1,13 @@
 import numpy as np
 import torch
+from torch.nn import functional
+
 from hedgerow.common.layout import Layout
+from hedgerow.models.cct import HEADS, TOKENS, WIDTH, EncoderBlock
+from hedgerow.models.objectives import Objective
 from hedgerow.tasks import CIFAR10, build_model
-from hedgerow.tasks.cct import HEADS, TOKENS, WIDTH, EncoderBlock
-from hedgerow.tasks.objectives import Objective
 from hedgerow.training.descent import LoopDescent, VmapDescent
 from hedgerow.training.dropout import key_dropout
-from torch.nn import functional
 
 
 def test_both_ways_of_attending_agree_with_pytorch_and_drop_the_same_weights():

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 import torch
 from commands import free_port
+from sklearn.datasets import load_digits
+
 from hedgerow.common.errors import InputError
 from hedgerow.tasks import CIFAR10, MNIST, Digits, OnDevice, build_model, cifar10, cifar100, mnist, partition
 from hedgerow.tasks.augment import crop_flip_erase
 from hedgerow.tasks.download import Remote, download
 from hedgerow.tasks.leaf import shakespeare
 from hedgerow.tasks.on_device import DataFile
-from sklearn.datasets import load_digits
 
 RANDOM = np.random.default_rng(0)
 LABELS = np.arange(6000) % 10

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from commands import summary
+
 from hedgerow.common.errors import InputError
+from hedgerow.models.objectives import NextToken
 from hedgerow.tasks import DATASETS, build_model
-from hedgerow.tasks.objectives import NextToken
 
 SPLITS = ("train", "validation", "test")
 SMALL = "synthetic:tasks=60,dimensions=4"

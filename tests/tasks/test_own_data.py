@@ -1,20 +1,21 @@
 from pathlib import Path
 
-import hedgerow as api
 import numpy as np
 import pytest
 import torch
 from commands import model_gap, summary
+from leaf_files import picture
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import hedgerow as api
 from hedgerow.client.participant import Participant
 from hedgerow.common import protocol
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Config, Training
-from hedgerow.study.report import write_report
+from hedgerow.study.report.writing import write_report
 from hedgerow.tasks import DATASETS
 from hedgerow.tasks.own import table_file
-from leaf_files import picture
-from torch import nn
-from torch.utils.data import TensorDataset
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(200, 2)).round(2)

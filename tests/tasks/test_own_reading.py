@@ -3,19 +3,20 @@
 import itertools
 from pathlib import Path
 
-import hedgerow as api
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import hedgerow as api
 from hedgerow.client import data as client_data
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Training
 from hedgerow.experiment.shares import dataset_of, held_out_samples, training_shares
 from hedgerow.tasks import MNIST, OnDevice
 from hedgerow.tasks.on_device import DataFile
-from PIL import Image
-from torch import nn
-from torch.utils.data import TensorDataset
 
 HONEST = {"clients": 2, "rounds": 1, "device": "cpu", "strategy": "mean", "attack": "none"}
 X = np.random.default_rng(0).normal(size=(200, 6))

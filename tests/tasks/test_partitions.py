@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy import stats
+
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Training
 from hedgerow.experiment.shares import training_shares
 from hedgerow.tasks import DATASETS, partition
-from scipy import stats
 
 LABELS = np.arange(6000) % 10
 

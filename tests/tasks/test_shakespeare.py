@@ -8,6 +8,7 @@ import shutil
 import leaf_files
 import pytest
 from commands import summary
+
 from hedgerow.experiment.config import Training
 from hedgerow.experiment.shares import dataset_of
 from hedgerow.tasks import DATASETS

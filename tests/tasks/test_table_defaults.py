@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
+
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Training
 from hedgerow.experiment.shares import held_out_samples, training_shares
@@ -15,7 +17,6 @@ from hedgerow.tasks.tables.file import TableFile
 from hedgerow.tasks.tables.inference import describe
 from hedgerow.tasks.tables.options import FileOptions, options_of
 from hedgerow.tasks.tables.sites import SiteTable
-from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 
 PERSON = np.random.default_rng(0).permutation(np.arange(240) // 4)
 

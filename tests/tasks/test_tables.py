@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
+
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.defaults import dataset_spec
 from hedgerow.tasks import DATASETS, partition

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
+from torch import nn
+
 from hedgerow.client.participant import Participant
 from hedgerow.client.session import Session
 from hedgerow.common.errors import InputError
@@ -19,8 +22,6 @@ from hedgerow.experiment.shares import dataset_of
 from hedgerow.tasks import CIFAR100, DATASETS, MNIST, OnDevice, build_model
 from hedgerow.tasks.dataset import data_root
 from hedgerow.tasks.vision.datasets import SOURCES
-from PIL import Image
-from torch import nn
 
 torchvision = pytest.importorskip("torchvision")
 IMAGES = np.random.default_rng(0).integers(256, size=(30, 28, 28), dtype=np.uint8)

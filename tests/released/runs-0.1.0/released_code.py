@@ -4,9 +4,10 @@ from dataclasses import field
 
 import numpy as np
 import torch
+from torch import nn
+
 from hedgerow.attacks import ATTACKS, Attack
 from hedgerow.strategies import RULES, Aggregate, Rule
-from torch import nn
 
 
 def plain():

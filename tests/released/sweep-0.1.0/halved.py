@@ -5,6 +5,7 @@ import os
 import signal
 
 import numpy as np
+
 from hedgerow.strategies import RULES, Aggregate, Rule
 
 rounds = itertools.count(1)

@@ -1,1 +1,0 @@
-"""Scoring a model on held-out samples."""

@@ -1,0 +1,155 @@
+"""`hedgerow client`, `hedgerow budget` and `hedgerow enroll`."""
+
+import signal
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hedgerow.common.errors import InputError, listing
+from hedgerow.engines.grpc.addresses import DEFAULT_ADDRESS, Address
+
+from .console import log
+from .experiments import Plugins
+
+MAX_CLIENTS = 100_000
+
+
+def client(
+    server: Annotated[str, Option(metavar="HOST:PORT", help="The server's address.")] = DEFAULT_ADDRESS,
+    credential: Annotated[Path | None, Option(metavar="FILE", help="From `hedgerow enroll`; it fixes the id.")] = None,
+    client_id: Annotated[
+        int | None, Option("--id", min=0, max=MAX_CLIENTS - 1, help="The id, for a server without credentials.")
+    ] = None,
+    insecure: Annotated[bool, Option("--insecure", help="Trust whoever listens at the address, with no TLS.")] = False,
+    data: Annotated[Path | None, Option(metavar="FILE", help="Train on this table or NPZ file; it stays here.")] = None,
+    dataset: Annotated[str, Option(help="This host's copy of a server's own data set, such as a CSV file.")] = "",
+    user: Annotated[str | None, Option(metavar="NAME", help="Be this user of a data set with natural clients.")] = None,
+    plugins: Plugins = None,
+    model: Annotated[str, Option(metavar="MODULE:FUNCTION", help="A model that the server may ask for.")] = "reference",
+    loss: Annotated[str, Option(metavar="MODULE:FUNCTION", help="A loss that the server may ask for.")] = "",
+    metrics: Annotated[
+        list[str] | None,
+        Option("--metric", metavar="MODULE:FUNCTION", help="A metric that it may ask for; repeatable."),
+    ] = None,
+    attack: Annotated[str, Option(help="For rehearsals: be Byzantine in this way.")] = "none",
+    byzantine: Annotated[int | None, Option(min=0, help="Attack only if this client's id is below this.")] = None,
+    privacy_clip: Annotated[float, Option(min=0, max=1e12, help="Insist on privacy: the longest update.")] = 0,
+    privacy_noise: Annotated[float, Option(min=0, max=1e12, help="The noise, as a multiple of that clip.")] = 0,
+    privacy_rounds: Annotated[int, Option(min=0, max=10**7, help="The most updates ever to send; 0 is any.")] = 0,
+    device: Annotated[str, Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")] = "auto",
+    threads: Annotated[
+        int | None, Option(min=1, max=1024, help="CPU threads. The default is one for each core.")
+    ] = None,
+    patience: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to try to reach the server.")] = 600,
+    schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Check --data against this schema now, and accept no other.")
+    ] = None,
+    reveal_scores: Annotated[
+        bool, Option("--reveal-scores", help="Under privacy, still send the held-out rows' exact count and scores.")
+    ] = False,
+) -> None:
+    """Join a federation, and train until its run ends."""
+    from hedgerow.engines.grpc.credentials import Credential
+
+    address, own = Address.parse(server), credential and Credential.read(credential, "client")
+    if own and client_id not in (None, own.client):
+        raise InputError(f"--id is {client_id}, but {credential} belongs to client {own.client}")
+    client_id = own.client if own else client_id
+    if client_id is None:
+        raise InputError("pass --credential FILE, or --id N for a server without credentials")
+    if schema and not data:
+        raise InputError("--schema describes this client's table; name that with --data FILE.csv")
+    if not (own or address.is_loopback or insecure):
+        raise InputError(
+            f"updates would travel to {address} unencrypted; pass --credential, or accept that with --insecure"
+        )
+    # A client can stop anywhere. As a container's first process it needs a handler to do so.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+
+    import torch
+
+    from hedgerow.attacks import make_attack
+    from hedgerow.client.participant import Participant
+    from hedgerow.client.privacy import OwnPrivacy
+    from hedgerow.common.devices import choose_device
+    from hedgerow.common.user_code import load_plugins
+    from hedgerow.engines.grpc.client import take_part
+    from hedgerow.experiment.defaults import dataset_spec
+    from hedgerow.tasks import DATASETS
+    from hedgerow.tasks.on_device import open_data
+
+    if threads:
+        torch.set_num_threads(threads)
+    load_plugins(plugins or [])
+    if dataset := dataset_spec(dataset):
+        DATASETS.build(dataset).fetch()
+    behaviour = make_attack(attack)
+    if byzantine is not None and client_id >= byzantine:
+        behaviour = None
+    privacy = OwnPrivacy.of(privacy_clip, privacy_noise, privacy_rounds)
+    participant = Participant(
+        client_id, choose_device(device), behaviour, data and open_data(data, schema), model, dataset, user, privacy
+    )
+    participant.own_functions = [loss, *(metrics or [])]
+    participant.reveals_scores = reveal_scores
+    if own_budget := participant.budget:
+        log.info(
+            "The privacy budget of %s has %d of its %d rounds left.", own_budget.name, own_budget.left(), privacy_rounds
+        )
+    take_part(participant, address, own, patience, insecure)
+    print(f"Client {client_id}: the run has finished.")
+
+
+def budget(
+    renew: Annotated[str | None, Option(metavar="NAME", help="Let this budget be spent again.")] = None,
+) -> None:
+    """Show the privacy that this account's clients have spent, or renew a budget."""
+    from hedgerow.common import budget as ledger
+
+    if renew is not None:
+        print(f"Renewed {renew}, which had {_spending(ledger.renew(renew))}. Whoever received those still has them.")
+        return
+    budgets = ledger.read_ledger()
+    print(f"The ledger is {ledger.ledger_path()}." + ("" if budgets else " No budget has been spent."))
+    for name, spending in sorted(budgets.items()):
+        print(f"{name}: {_spending(spending)}")
+
+
+def _spending(spending: dict[float, int]) -> str:
+    sent = " and ".join(f"{count} update{'s' * (count > 1)} at noise {noise:g}" for noise, count in spending.items())
+    # A client needs no accountant.
+    if not find_spec("opacus"):
+        return f"sent {sent}"
+    from hedgerow.numerics.privacy import composed_epsilon
+
+    return f"sent {sent}, for epsilon {composed_epsilon(spending.items(), 1e-5):.3g} at delta 1e-05"
+
+
+def enroll(
+    directory: Annotated[Path, Argument(metavar="[DIR]", help="Where the credentials live.")] = Path("credentials"),
+    clients: Annotated[
+        int | None, Option(min=1, max=MAX_CLIENTS, metavar="N", help="Enrol clients 0 to N - 1.")
+    ] = None,
+    add: Annotated[
+        list[int] | None, Option(min=0, max=MAX_CLIENTS - 1, metavar="ID", help="Issue or replace a credential.")
+    ] = None,
+    revoke: Annotated[list[int] | None, Option(metavar="ID", help="End a credential, in a running server too.")] = None,
+) -> None:
+    """Write the server's certificate and a credential for each client.
+
+    With no options it enrols 20 clients in a new DIR, and lists those of an existing one. --clients leaves alone any
+    client that is enrolled or revoked already.
+    """
+    from hedgerow.engines.grpc import enrolment
+    from hedgerow.engines.grpc.credentials import CREDENTIAL, ROSTER
+
+    if not (clients or add or revoke or (directory / "server" / ROSTER).exists()):
+        clients = 20
+    roster = enrolment.enroll(directory, clients or 0, add or (), revoke or ())
+    print(f"Enrolled: {listing(client for client, serial in roster.items() if serial) or 'nobody'}")
+    if revoked := listing(client for client, serial in roster.items() if not serial):
+        print(f"Revoked: {revoked}")
+    print(f"The server needs {directory / 'server'}; client N needs {directory / 'client-N' / CREDENTIAL} alone.")

@@ -1,0 +1,162 @@
+"""The `local` engine: cohorts in this process, writing straight into the round's matrix."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hedgerow.aggregation.updates import Updates
+from hedgerow.algorithms import make_algorithm
+from hedgerow.attacks.adversary import Orders
+from hedgerow.client.client import Client, attack_with
+from hedgerow.client.data import test_shard
+from hedgerow.common import protocol
+from hedgerow.common.attributes import Watch
+from hedgerow.common.tensors import Tensors
+from hedgerow.experiment.plan import Plan
+from hedgerow.models.state import Values
+from hedgerow.server.rounds import Assignment
+from hedgerow.server.site_scores import Report
+from hedgerow.tasks import Samples
+from hedgerow.tasks.users import Users
+from hedgerow.training.metrics import every_score, metrics_of
+from hedgerow.training.tuning import tune_for_cpu
+from hedgerow.training.work import Carried
+
+
+class LocalFederation:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.algorithm = plan, make_algorithm(plan.config.algorithm)
+        samples, self.rows = plan.training_data()
+        self.samples = samples.to(plan.device)
+        counts = self.rows.counts if isinstance(self.rows, Users) else torch.tensor([len(own) for own in self.rows])
+        # The smallest and the largest client show whether, and how, everyone can be trained.
+        self.extremes = {k: self.rows[k] for k in (int(counts.argmin()), int(counts.argmax()))}
+        self.trained_ahead: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+        """Updates and losses for the next round, by cohort, that were computed together with other runs'."""
+
+    def cohort(self, kind: type[Client]) -> Client:
+        plan = self.plan
+        cohort = kind(plan.config.training, plan.dataset, plan.state.with_statistics({}), self.samples, self.extremes)
+        if plan.device.type == "cpu":
+            tune_for_cpu(cohort.descent)
+        return cohort
+
+    @cached_property
+    def honest(self) -> Client:
+        return self.cohort(Client)
+
+    @cached_property
+    def byzantine(self) -> Client:
+        attack = self.plan.attack
+        assert attack
+        cohort = self.cohort(attack.mixed_into(Client))
+        if not attack.has_memory:
+            self.plan.adversary.watches.append(Watch(cohort, attack.name, vars(cohort).keys() - vars(attack)))
+        return cohort
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        return torch.empty(self.plan.config.per_round, self.plan.layout.size, device=self.plan.device)
+
+    def seat(self, cohort: Client, members: Sequence[int]) -> None:
+        if list(members) != [shard.client for shard in cohort.shards]:
+            cohort.seat({client: self.rows[client] for client in members})
+
+    def prepare(self) -> None:
+        _ = self.honest
+
+    def gather(self, assignment: Assignment) -> Updates:
+        exchange = _Exchange(self, assignment)
+        self.plan.adversary.direct(
+            exchange, assignment.round, assignment.clients, assignment.rule, assignment.values.weights
+        )
+        return exchange.updates()
+
+    @cached_property
+    def test_shards(self) -> dict[int, Samples]:
+        shards = (test_shard(self.plan.dataset, self.plan.config, k) for k in range(self.plan.config.clients))
+        return {client: shard.to(self.plan.device) for client, shard in enumerate(shards) if len(shard.labels)}
+
+    def evaluate(self, round_number: int, values: Values) -> dict[int, Report]:
+        plan, reports = self.plan, {}
+        if plan.config.privacy_noise:
+            # As on every engine, private clients keep their scores.
+            return reports
+        metrics = metrics_of(plan.config.metrics, plan.dataset)
+        for client, shard in self.test_shards.items():
+            scores = every_score(metrics, plan.state.load(values), plan.dataset, shard)
+            reports[client] = len(shard.labels), {key: value for key, value in scores.items() if math.isfinite(value)}
+        return reports
+
+    def presence(self) -> None:
+        return None
+
+
+class _Exchange:
+    """One round. The attackers have the first rows of the matrix, so that each cohort's rows are together."""
+
+    def __init__(self, federation: LocalFederation, assignment: Assignment) -> None:
+        self.federation, self.assignment, clients = federation, assignment, assignment.clients
+        attackers = federation.plan.adversary.attacking(assignment.round, clients)
+        self.places = {client: place for place, client in enumerate(dict.fromkeys([*attackers, *clients]))}
+        self.result = Updates(list(clients), federation.matrix, {k: len(federation.rows[k]) for k in clients})
+        self.losses: list[tuple[Sequence[int], Tensor]] = []
+
+    def order(self, orders: Orders) -> Tensors | None:
+        federation, memory = self.federation, None
+        if members := self._still_to_train(orders.honest):
+            work, carried = self._seat(federation.honest, members)
+            self._keep(members, federation.honest.train(*work, carried), carried)
+        if members := orders.rehearsing:
+            work, carried = self._seat(federation.byzantine, members)
+            federation.byzantine.train(*work, carried)
+        if (members := self._still_to_train(orders.attacking)) and (attack := federation.plan.attack):
+            work, carried = self._seat(federation.byzantine, members)
+            losses, memory = attack_with(federation.byzantine, attack, work, carried, orders.knowledge, orders.memory)
+            self._keep(members, losses, carried)
+        return memory
+
+    def overhear(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
+        seen = Updates(list(clients), self._rows(clients)).finite()
+        return seen.ids, seen.matrix
+
+    def updates(self) -> Updates:
+        self.result.metrics = {
+            client: {protocol.LOSS: loss}
+            for members, losses in self.losses
+            for client, loss in zip(members, losses.tolist(), strict=True)
+            if math.isfinite(loss)
+        }
+        # In order of id, so that a row's place does not give an attacker away.
+        if (order := [self.places[client] for client in self.result.ids]) != sorted(order):
+            self.result.matrix = self.result.matrix[order]
+        return self.result
+
+    def _still_to_train(self, members: Sequence[int]) -> Sequence[int]:
+        if not (trained := self.federation.trained_ahead.pop(tuple(members), None)):
+            return members
+        self._rows(members).copy_(trained[0])
+        self.losses.append((members, trained[1]))
+        return ()
+
+    def _rows(self, members: Sequence[int]) -> Tensor:
+        return self.federation.matrix[self.places[members[0]] :][: len(members)]
+
+    def _seat(self, cohort: Client, members: Sequence[int]) -> tuple[tuple[Tensor, int, float, Tensor], Carried]:
+        assignment, (weights, statistics), memory = self.assignment, self.assignment.values, None
+        self.federation.seat(cohort, members)
+        if self.federation.algorithm.remembers_clients:
+            nothing = weights.new_zeros(cohort.layout.trained)
+            memory = torch.stack([assignment.memories.get(client, nothing) for client in members])
+        work = weights, assignment.round, assignment.rate, self._rows(members)
+        return work, Carried(statistics, memory, assignment.broadcast)
+
+    def _keep(self, members: Sequence[int], losses: Tensor | None, carried: Carried) -> None:
+        self.losses += [] if losses is None else [(members, losses)]
+        self.result.statistics |= {k: own for k, own in zip(members, carried.reported, strict=False) if own}
+        if carried.memory is not None:
+            # Views would keep a whole matrix alive for one absent client.
+            self.result.memories |= {k: own.clone() for k, own in zip(members, carried.memory, strict=True)}

@@ -1,0 +1,66 @@
+"""A run's parts."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hedgerow.aggregation.tolerance import majority
+from hedgerow.attacks import Attack
+from hedgerow.attacks.adversary import Adversary
+from hedgerow.common.layout import Layout
+from hedgerow.models.state import ModelState
+from hedgerow.strategies import Rule
+from hedgerow.tasks import Dataset
+
+from .config import Config
+from .shares import Shares, training_shares
+from .trusted_rows import remaining_rows
+
+
+@dataclass
+class Plan:
+    config: Config
+    """With `clients` counted, where it stood for every user."""
+    dataset: Dataset
+    state: ModelState
+    rule: Rule
+    adversary: Adversary
+    deployed: bool = False
+    """Whether its clients are ones that it did not start."""
+
+    @property
+    def model(self) -> nn.Module:
+        return self.state.model
+
+    @property
+    def layout(self) -> Layout:
+        return self.state.layout
+
+    @property
+    def device(self) -> torch.device:
+        return self.state.device
+
+    @property
+    def attack(self) -> Attack | None:
+        return self.adversary.attack
+
+    @property
+    def attackers(self) -> Collection[int]:
+        return self.adversary.attackers
+
+    @property
+    def quorum(self) -> int:
+        return self.config.quorum or majority(self.config.per_round)
+
+    @property
+    def withheld(self) -> int:
+        """How many training samples are the server's alone."""
+        withholds = any(part.withholds_samples for part in self.rule.parts)
+        return self.rule.trusted_samples if withholds and not self.config.trusted_data else 0
+
+    def training_data(self) -> Shares:
+        samples, rows = training_shares(self.dataset, self.config)
+        labels = samples.labels if self.rule.needs_every_class else None
+        return Shares(samples, remaining_rows(rows, self.withheld, self.config.seed, labels))

@@ -1,0 +1,49 @@
+"""Running a sweep's cells on a Ray cluster, whose machines need not share a disk."""
+
+import tempfile
+from collections.abc import Generator, Mapping
+from pathlib import Path
+
+from hedgerow.common.files import write_atomically, writing
+from hedgerow.engines.launch import run_experiment
+from hedgerow.engines.ray_session import ray_session
+from hedgerow.experiment.config import Config
+from hedgerow.runs.records import SUMMARY
+
+from .grid import as_cell
+from .manifest import cell_path, reason_for, record_failure
+
+
+def run_on_cluster(cells: Mapping[str, Config], directory: Path, address: str) -> Generator[str, None, None]:
+    """Yields each cell's name as it ends. A cell's files come back when it has finished."""
+    with ray_session(address) as ray:
+        # A new worker for each cell, so that none inherits another's memory.
+        task = ray.remote(max_calls=1)(_run_cell)
+        has_gpus = bool(ray.cluster_resources().get("GPU"))
+        running = {
+            task.options(num_cpus=config.threads or 1, num_gpus=int(has_gpus and config.device != "cpu")).remote(
+                config
+            ): name
+            for name, config in cells.items()
+        }
+        while running:
+            (reference,), _ = ray.wait(list(running))
+            name = running.pop(reference)
+            try:
+                files = ray.get(reference)
+            except ray.exceptions.RayError as error:
+                record_failure(directory, name, reason_for(getattr(error, "cause", error)))
+            else:
+                for file, content in files.items():
+                    with writing(directory):
+                        (cell_path(directory, name) / file).parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(cell_path(directory, name) / file, content)
+            yield name
+
+
+def _run_cell(config: Config) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        run_experiment(as_cell(config), Path(folder))
+        # The summary marks a run as finished, so it is last.
+        files = sorted(filter(Path.is_file, Path(folder).rglob("[!.]*")), key=lambda path: path.name == SUMMARY)
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,0 +1,128 @@
+"""Running a sweep's cells in processes on this machine."""
+
+import logging
+import math
+import multiprocessing
+import sys
+from collections import defaultdict
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import torch
+
+from hedgerow.common.devices import usable_gpus
+from hedgerow.common.errors import HedgerowError
+from hedgerow.common.memory import explaining_out_of_memory
+from hedgerow.common.processes import start_child, stop_children
+from hedgerow.engines.launch import run_experiment
+from hedgerow.engines.together import run_together, shared_training
+from hedgerow.experiment.config import Config
+from hedgerow.runs.records import SUMMARY
+from hedgerow.server.stopping import Stopped, StopSignals
+
+from .grid import as_cell
+from .manifest import cell_path, reason_for, record_failure
+
+log = logging.getLogger(__name__)
+
+# Rules import these on first use, which would take longer than a small cell's training.
+_SLOW_IMPORTS = ("scipy.cluster.hierarchy",)
+
+
+def gpus_for(cells: Mapping[str, Config]) -> list[torch.device]:
+    wanted = any(config.device != "cpu" for config in cells.values())
+    return _probed_gpus() if wanted and torch.cuda.device_count() else []
+
+
+@cache
+def _probed_gpus() -> list[torch.device]:
+    """A process keeps its context on each card that it tries, which in exclusive mode would lock the workers out."""
+    answers, sender = multiprocessing.Pipe(duplex=False)
+    with answers:
+        with sender:
+            child = start_child(_send_usable_gpus, sender, preload=_SLOW_IMPORTS)
+        child.join()
+        if child.exitcode:
+            raise HedgerowError(f"cannot try the CUDA devices: {_ending(child.exitcode)}; set device = cpu")
+        return [torch.device("cuda", index) for index in answers.recv_bytes()]
+
+
+def _send_usable_gpus(sender: Connection) -> None:
+    sender.send_bytes(bytes(device.index for device in usable_gpus()))
+
+
+def default_together(cells: Mapping[str, Config]) -> int:
+    """A CPU is busy enough with one cell."""
+    return 64 if gpus_for(cells) and all(config.device != "cpu" for config in cells.values()) else 1
+
+
+def run_here(
+    cells: Mapping[str, Config], directory: Path, jobs: int, together: int, signals: StopSignals
+) -> Generator[str, None, None]:
+    """Yields each cell's name as it ends."""
+    waiting, gpus = batches(cells, min(together, math.ceil(len(cells) / jobs))), gpus_for(cells)
+    running: dict[int, tuple[list[str], BaseProcess]] = {}
+    try:
+        while waiting or running:
+            for slot in range(min(jobs, len(cells))):
+                if waiting and slot not in running:
+                    configs = {name: _placed(cells[name], slot, gpus) for name in waiting.pop(0)}
+                    with signals.held_back():
+                        running[slot] = list(configs), start_child(_work, configs, directory, preload=_SLOW_IMPORTS)
+            wait([process.sentinel for _, process in running.values()])
+            for slot, (names, process) in list(running.items()):
+                if process.exitcode is None:
+                    continue
+                del running[slot]
+                for name in names:
+                    if len(names) > 1 and not (cell_path(directory, name) / SUMMARY).exists():
+                        # Alone it has all the memory, and a failure is certainly its own.
+                        log.info("%s did not finish beside other cells, so it runs alone.", name)
+                        waiting.append([name])
+                        continue
+                    if process.exitcode and len(names) == 1:
+                        record_failure(directory, name, _ending(process.exitcode))
+                    yield name
+    finally:
+        stop_children(process for _, process in running.values())
+
+
+def batches(cells: Mapping[str, Config], size: int) -> list[list[str]]:
+    """The cells that each process takes."""
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for name, config in cells.items():
+        alike[(size > 1 and shared_training(config)) or name].append(name)
+    return [names[start : start + size] for names in alike.values() for start in range(0, len(names), size)]
+
+
+def _ending(status: int) -> str:
+    if status == -9:
+        return "its process was killed (signal 9), which is what the system does when memory runs out"
+    return f"its process was killed by signal {-status}" if status < 0 else f"its process ended with status {status}"
+
+
+def _placed(config: Config, slot: int, gpus: Sequence[torch.device]) -> Config:
+    """The cells take the GPUs in turn."""
+    device = str(gpus[slot % len(gpus)]) if gpus and config.device in ("auto", "cuda") else config.device
+    return as_cell(config).model_copy(update={"device": device})
+
+
+def _work(configs: Mapping[str, Config], directory: Path) -> None:
+    try:
+        if len(configs) > 1:
+            run_together({cell_path(directory, name): config for name, config in configs.items()})
+        else:
+            _run_alone(*next(iter(configs.items())), directory)
+    except Stopped as stop:
+        sys.exit(stop.exit_code)
+
+
+def _run_alone(name: str, config: Config, directory: Path) -> None:
+    try:
+        with explaining_out_of_memory():
+            run_experiment(config, cell_path(directory, name), resume=True)
+    except Exception as error:  # One failed cell stops no other.
+        record_failure(directory, name, reason_for(error))

@@ -1,0 +1,32 @@
+"""Data sets, their partitions and their models."""
+
+from hedgerow.models.building import build_model
+
+from . import leaf, own, vision
+from .cifar10 import CIFAR10
+from .cifar100 import CIFAR100
+from .dataset import DATASETS, Dataset, Samples
+from .digits import Digits
+from .mnist import MNIST
+from .on_device import OnDevice
+from .partitions import PARTITIONS, Partition, partition
+from .tables.sites import Sites
+
+__all__ = [
+    "CIFAR10",
+    "CIFAR100",
+    "DATASETS",
+    "MNIST",
+    "PARTITIONS",
+    "Dataset",
+    "Digits",
+    "OnDevice",
+    "Partition",
+    "Samples",
+    "Sites",
+    "build_model",
+    "leaf",
+    "own",
+    "partition",
+    "vision",
+]

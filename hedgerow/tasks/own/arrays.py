@@ -1,0 +1,71 @@
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from hedgerow.common.errors import InputError
+from hedgerow.tasks.dataset import DATASETS
+
+from .dataset import MAX_BYTES, Contents, OwnDataset
+from .splitting import names_people
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """The arrays, by their names in lower case. x_train is x."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_BYTES // 2**30} GiB")
+        with np.load(path, allow_pickle=False) as file:
+            return {name.lower().removesuffix("_train"): np.asarray(file[name]) for name in file.files}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path} as an NPZ file: {error}") from error
+
+
+def people_array(arrays: Mapping[str, np.ndarray]) -> str | None:
+    """The name of the array that says whose each sample of x is, if one does."""
+    return next((name for name in arrays if names_people(name) and arrays[name].shape == arrays["x"].shape[:1]), None)
+
+
+@DATASETS.register("npz")
+class NPZ(OwnDataset):
+    """Your NPZ file, with arrays x and y; optionally x_test and y_test, and each row's client in `client`."""
+
+    holds_arrays = True
+
+    path: str = ""
+    client: str | None = None
+    person: str | None = None
+    """The array that says whose each sample is, if it has no such name as `patient` or `groups`; or `none`."""
+
+    @property
+    def origin(self) -> str:
+        return self.path
+
+    def read(self) -> Contents:
+        arrays = read_npz(Path(self.path))
+        suffixes = ["", "_test"] if arrays.keys() & {"x_test", "y_test"} else [""]
+
+        def joined(name: str) -> np.ndarray:
+            for key in (name + suffix for suffix in suffixes):
+                if key not in arrays:
+                    raise InputError(f"{self.path} has no array {key}; it holds {', '.join(arrays) or 'nothing'}")
+                if arrays[key].ndim == 0 or len(arrays[key]) != len(arrays[key.replace(name, "x", 1)]):
+                    raise InputError(f"{self.path}: {key} must have a row for each sample")
+                if arrays[key].shape[1:] != arrays[name].shape[1:]:
+                    raise InputError(f"{self.path}: the rows of {key} and {name} differ in shape")
+            return np.concatenate([arrays[name + suffix] for suffix in suffixes])
+
+        inputs, labels = joined("x"), joined("y")
+        person = self.person.lower() if self.person else people_array(arrays)
+        if person == "none" or (not self.person and any(f"{person}{suffix}" not in arrays for suffix in suffixes)):
+            person = None
+        return Contents(
+            inputs,
+            labels[:, 0] if labels.shape[1:] == (1,) else labels,
+            joined(self.client.lower()) if self.client else None,
+            np.arange(len(labels)) >= len(arrays["y"]) if len(suffixes) > 1 else None,
+            people=joined(person) if person else None,
+        )

@@ -1,0 +1,161 @@
+"""Which of a folder's pictures belong to which class, split and person."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from hedgerow.common.errors import InputError, excerpt
+
+from .splitting import PERSON
+
+Level = Literal["outer", "inner"]
+Parts = tuple[str, ...]
+
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_SPLITS = {
+    "train": "train|training|trn|trainval",
+    "test": "test|testing|tst|eval|evaluation|holdout|heldout",
+    "val": "val|valid|validation|validate|validating|dev",
+}
+_FILLER = "set|data|dataset|images?|imgs?|pictures|pics|photos|split|files|folder|dir"
+_PERSON = re.compile(rf"(?<![a-z])(?:{PERSON}|subj?|user)[_ -]?(?:id)?[_ -]?0*(\d+)")
+
+
+class Picture(NamedTuple):
+    label: str
+    path: Path
+    held_out: bool
+    person: str
+    """Its own path, if nothing says whose it is."""
+
+
+def pictures_in(root: Path, level: Level | None) -> list[Picture]:
+    """The training pictures by class, and then any test pictures."""
+    files = _files(root, (Path(top, name) for top, _, names in os.walk(root, followlinks=True) for name in names))
+    # Archives often unpack into one more folder, around the whole or around each split.
+    while len(tops := {parts[0] for parts in files}) == 1 and any(len(parts) > 2 for parts in files):
+        root = root / tops.pop()
+        files = [parts[1:] for parts in files if len(parts) > 2]
+    sides = _sides(root, files)
+    inner = (level or _level(root, sides[0])) == "inner"
+    spelt = {names[inner] for names in sides[0].values() if len(names) > inner}
+    # Folders such as A/ and a/, side by side, are two classes.
+    fold = str.casefold if len({name.casefold() for name in spelt}) == len(spelt) else str
+    pictures = []
+    for held_out, side in enumerate(sides):
+        for parts in (parts for parts, names in side.items() if len(names) <= inner):
+            raise InputError(f"{root.joinpath(*parts)} is in no inner folder, so it has no class")
+        people = _people(side, inner)
+        pictures += sorted(Picture(fold(side[p][inner]), root.joinpath(*p), bool(held_out), people[p]) for p in side)
+    if (labels := {picture.label for picture in pictures}) and all(map(_split_named, labels)):
+        raise InputError(f"{root} has the splits {_listed(sorted(labels))}, but no folder for each class in them")
+    return pictures
+
+
+def pictures_as_released(root: Path) -> list[Picture]:
+    folders = {folder.name.lower(): folder for folder in root.iterdir() if folder.is_dir()}
+    test = [folders[name] for name in ("test", "val") if name in folders and "train" in folders]
+    return [
+        picture
+        for held_out, side in enumerate([folders.get("train", root), *test[:1]])
+        for picture in sorted(
+            Picture(parts[0].casefold(), side.joinpath(*parts), bool(held_out), "")
+            for parts in _files(side, side.glob("*/**/*"))
+        )
+    ]
+
+
+def _files(folder: Path, paths: Iterable[Path]) -> list[Parts]:
+    """The pictures in its folders. Hidden files, such as those that macOS adds, are passed over."""
+    found = (path.relative_to(folder).parts for path in paths if path.suffix.lower() in _SUFFIXES)
+    return [p for p in found if len(p) > 1 and not any(part.startswith((".", "__MACOSX")) for part in p)]
+
+
+def _split_named(name: str) -> str | None:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words.append("".join(words))
+    patterns = ((split, f"(?:{names})(?:{_FILLER})?") for split, names in _SPLITS.items())
+    return next((split for split, pattern in patterns if any(re.fullmatch(pattern, word) for word in words)), None)
+
+
+def _sides(root: Path, files: Sequence[Parts]) -> list[dict[Parts, Parts]]:
+    """The training files and the test files, each with the folders that it is in, apart from its split's."""
+    # A split holds classes or is in one. Beside car/ and ship/, a folder of pictures named train/ is a class.
+    nested = [parts for parts in files if len(parts) > 2]
+    for depth in (0, 1):
+        splits = {name: _split_named(name) for name in sorted({parts[depth] for parts in nested})}
+        if any(splits.values()):
+            break
+    else:
+        return [{parts: parts[:-1] for parts in files}, {}]
+    if depth:
+        chosen = [{name for name in splits if splits[name] == split} for split in _SPLITS]
+        if not chosen[0] or not all(splits.values()):
+            return [{parts: parts[:-1] for parts in files}, {}]
+        for parts in (parts for parts in files if len(parts) == 2):
+            raise InputError(f"{root.joinpath(*parts)} is in none of its class's splits; move it into one")
+    else:
+        chosen = [_one_folder(root, splits, split) for split in _SPLITS]
+        others = {parts[0] for parts in files if not _split_named(parts[0])} & splits.keys()
+        if not chosen[0] or (others and not any(chosen[1:])):
+            raise InputError(
+                f"cannot tell the splits of {root} from its classes, in {_listed(list(splits))}; "
+                "put the class folders under train/ and test/"
+            )
+    return [
+        _unwrapped({parts: parts[:depth] + parts[depth + 1 : -1] for parts in nested if parts[depth] in names})
+        for names in (chosen[0], chosen[1] or chosen[2])
+    ]
+
+
+def _unwrapped(side: dict[Parts, Parts]) -> dict[Parts, Parts]:
+    if len({names[0] for names in side.values()}) == 1 and all(_split_named(names[0]) for names in side.values()):
+        return {parts: names[1:] for parts, names in side.items() if len(names) > 1}
+    return side
+
+
+def _one_folder(root: Path, splits: dict[str, str | None], split: str) -> set[str]:
+    names = [name for name in splits if splits[name] == split]
+    if len(names := [name for name in names if name.lower() == split] or names) > 1:
+        raise InputError(f"{root} has several {split} folders, {_listed(names)}; name the one to use {split}/")
+    return set(names)
+
+
+def _level(root: Path, side: dict[Parts, Parts]) -> Level:
+    """Names that recur in the outer folders may be the classes, and the outer ones sites or unknown splits."""
+    inner = Counter(name for _, name in {names[:2] for names in side.values() if len(names) > 1})
+    outer = sorted({names[0] for names in side.values()})
+    if len(inner) < 2 or max(inner.values()) < 2 or all(_PERSON.search(name.lower()) for name in inner):
+        return "outer"
+    if all(_PERSON.search(name.lower()) for name in outer):
+        return "inner"
+    raise InputError(
+        f"the classes of {root} may be the outer folders ({_listed(outer)}) or the inner ones "
+        f"({_listed(sorted(inner))}); add label=outer or label=inner, or name the splits train/ and test/"
+    )
+
+
+def _people(side: dict[Parts, Parts], inner: bool) -> dict[Parts, str]:
+    """A number in the path, as in patient12_left.png; or the other level's folders, if there are enough to split."""
+    folders = {names[not inner] for names in side.values() if len(names) > 1}
+    classes = {names[inner] for names in side.values()}
+    by_folder = len(folders) >= 5 and len({names[:2] for names in side.values() if len(names) > 1}) >= 3 * len(classes)
+    people = {}
+    for parts, names in side.items():
+        # Where the classes are the people, each must be on both sides.
+        rest = "/".join([*(name for place, name in enumerate(names) if place != inner), parts[-1]]).lower()
+        if (named := _PERSON.search(rest)) and not _PERSON.search(names[inner].lower()):
+            people[parts] = f"person {named[1]}"
+        elif by_folder and len(names) > 1:
+            # The split's name keeps one side's batch 1 apart from the other's.
+            people[parts] = f"{parts[0] if parts[0] != names[0] else ''} folder {names[not inner]}"
+        else:
+            people[parts] = "/".join(parts)
+    return people
+
+
+def _listed(names: Sequence[str]) -> str:
+    return excerpt(", ".join(names), 80)

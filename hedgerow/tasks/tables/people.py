@@ -1,0 +1,132 @@
+"""Whose row each row is, so that nobody is both trained on and scored."""
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas
+
+from hedgerow.common.errors import InputError, excerpt
+from hedgerow.tasks.own.splitting import every_fifth, groups_of
+
+from .column import Column
+from .file import TableFile
+from .kinds import MANY, has_fractions, is_id, words_of
+from .spelling import key, loose
+
+log = logging.getLogger(__name__)
+
+_WHO = (
+    r"(?:patient|paciente|paziente|subject|subj|participant|person|individual|respondent|volunteer|beneficiary"
+    r"|customer|client|user|student|pupil|employee|speaker|player)"
+)
+_WHO_IN_SHORT = r"(?:patienten|pat|pt|sub|usubj|donor|resident|member|bene|cust|child|infant|mother|animal)"
+_NUMBER = r"(?:id|identifier|uid|uuid|guid|key|code|no\.?|nr\.?|nbr|num|number|nummer|ref|hash|pseudonym|#)"
+_PERSON_ID = re.compile(
+    rf"(?:.* |unique|anon)?(?:{_WHO}|{_WHO_IN_SHORT}) ?{_NUMBER}(?<!child num)(?<!child number)"
+    rf"|(?:id|nr|code) ?(?:del? |du )?{_WHO}|uniquepid|(?:.* )?(?:mrn|ssn|empi)"
+    rf"|(?:medical record|med rec|nhs|chi|chart|social security|national) ?{_NUMBER}"
+)
+# These may also name something else, such as a school's subject or a drug.
+_MAYBE_PERSON = re.compile(rf"{_WHO}|[pser]?id|(?:(?:{_WHO}|full) ?)?name|e ?mail(?: address)?|pseudonym")
+_MAYBE_ID = re.compile(rf"(?:case|record|study|hospital|account|file|sample|family|household) ?{_NUMBER}|case|record")
+_FEWEST = 5
+
+
+class People(NamedTuple):
+    numbers: np.ndarray
+    """Each row's person, counted from 0 in the order of their first rows."""
+    column: Column | None = None
+
+    @property
+    def repeat(self) -> bool:
+        return bool(self.numbers.max(initial=-1) + 1 < len(self.numbers))
+
+
+def people_in(table: TableFile, skipped: tuple[str | None, ...] = ()) -> People:
+    """`skipped` are the names of columns with another purpose."""
+    options, each_their_own = table.options, People(np.arange(len(table.lines)))
+    if options.person and (key(options.person) in table.columns or key(options.person) != "none"):
+        return _by(table.find(options.person))
+    if options.person or options.is_first_reading:
+        return each_their_own
+    others = {key(name) for name in skipped if name}
+    columns = [column for name, column in table.columns.items() if name not in others]
+    people = next(_candidates(columns, table.row_names), each_their_own)
+    if people.repeat and people.column:
+        log.info(
+            "%s: rows with the same %r are held out together; person=NAME chooses another column, and person=none none",
+            *(table.origin, excerpt(people.column.name, 40)),
+        )
+    if people.repeat or not (codes := [column.codes for column in columns if len(column.texts) < len(column)]):
+        return people
+    # Copies of a row are one person too, whatever ids they were given.
+    return People(pandas.factorize(groups_of(np.column_stack(codes), None))[0], people.column)
+
+
+def is_personal(column: Column) -> bool:
+    """Whether its name and values say that it tells people apart."""
+    name = words_of(column.name)
+    if not (_PERSON_ID.fullmatch(name) or _MAYBE_PERSON.fullmatch(name)) or has_fractions(column):
+        return False
+    texts = column.texts[~column.gaps()]
+    # A few clients are sites, and a few codes are kinds of patient.
+    if re.search("client|code", name):
+        return len(texts) > MANY
+    if _PERSON_ID.fullmatch(name):
+        return len(texts) > 1
+    are_codes = all(re.search(r"\d", text) for text in texts)
+    return len(texts) > MANY or (len(texts) >= _FEWEST and are_codes)
+
+
+def _candidates(columns: list[Column], row_names: Column | None) -> Iterator[People]:
+    """The surest first. Where a patient's id never repeats, it does not matter that a doctor's does."""
+    personal = list(filter(is_personal, columns))
+    sure = [column for column in personal if _PERSON_ID.fullmatch(words_of(column.name))]
+    yield from _fewest_first([_by(column) for column in sure if column.counts[column.gaps()].sum() < len(column) / 2])
+    yield from (people for people in _fewest_first(list(map(_by, personal))) if people.repeat)
+    ids = [column for column in columns if MANY < len(column.texts) < len(column) and _may_be_id(column)]
+    for people in _fewest_first(list(map(_by, [*ids, *filter(None, [row_names])]))):
+        if people.repeat and np.bincount(people.numbers).max() <= len(people.numbers) / 10:
+            yield people
+
+
+def _may_be_id(column: Column) -> bool:
+    """A bare "no" or "code" is as often a measurement, and counts only if the rows are in its order."""
+    name = words_of(column.name)
+    return bool(_MAYBE_ID.fullmatch(name) or (re.fullmatch(_NUMBER, name) and column.is_in_blocks) or is_id(column))
+
+
+def _fewest_first(choices: list[People]) -> list[People]:
+    """A person's visits have ids too, and there are more of those."""
+    return sorted(choices, key=lambda people: people.numbers.max())
+
+
+def _by(column: Column) -> People:
+    """A row with no id is a person of its own."""
+    same = pandas.factorize(column.each(loose, object))[0][column.codes]
+    ids = np.where(column.gaps()[column.codes], -1 - np.arange(len(column)), same)
+    return People(pandas.factorize(ids)[0], column)
+
+
+def held_out(table: TableFile, people: People, owners: np.ndarray | None) -> np.ndarray:
+    """The rows of a fifth of each client's people, or of a fifth of the clients where each is one person."""
+    each_is_a_client = people.repeat and owners is not None and len(np.unique(owners)) == people.numbers.max() + 1
+    chosen = every_fifth(len(people.numbers), None if each_is_a_client else owners, people.numbers)
+    if people.repeat and people.column and not chosen.any():
+        raise InputError(
+            f"{table.origin}: column {excerpt(people.column.name, 40)!r} names too few people to test on a fifth of "
+            "them; name the right column with person=NAME, or add person=none to split the rows"
+        )
+    return chosen
+
+
+def held_out_at_site(table: TableFile, labels: np.ndarray) -> np.ndarray:
+    """Every fifth person in order of label, so that each class has its share. The server cannot choose the seed."""
+    people = people_in(table)
+    first = np.unique(people.numbers, return_index=True)[1]
+    chosen = np.zeros(len(first), bool)
+    chosen[np.lexsort((np.random.RandomState(0).random_sample(len(first)), labels[first]))[2::5]] = True
+    return chosen[people.numbers]

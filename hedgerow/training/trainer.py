@@ -1,0 +1,243 @@
+"""Training a cohort of clients at once. A networked client is a cohort of one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hedgerow.common.attributes import plugin_classes
+from hedgerow.common.devices import to_device
+from hedgerow.common.errors import InputError
+from hedgerow.common.layout import Layout
+from hedgerow.common.memory import is_out_of_memory
+from hedgerow.experiment.config import Training
+from hedgerow.models.calling import returns_probabilities
+from hedgerow.tasks import Dataset, Samples
+
+from .batching import choose_batching, smallest_batch, sparse_steps
+from .dense import DenseDescent
+from .descent import LoopDescent, Randoms, Statistics
+from .losses import class_weights_of, training_objective, with_weights
+from .plugin_draws import train_keyed
+from .precision import PRECISIONS
+from .shard import Shard
+from .work import Carried, LocalWork
+
+
+class Recipe(Protocol):
+    """The clients' half of an algorithm."""
+
+    def batch_size(self, settings: Training, samples: int) -> int: ...
+
+    def train(self, work: LocalWork) -> None: ...
+
+
+class Trainer:
+    # Attacks are mixed into a subclass, so whatever they need not see has a name that no parameter could take.
+
+    _gradient_sign = 1
+    """Set beside an `on_gradient` that only multiplies by it."""
+    _loss_limit = 0.0
+    """A local step whose loss is past this has no gradient. Zero is no limit."""
+
+    def __init__(
+        self,
+        settings: Training,
+        dataset: Dataset,
+        model: nn.Module,
+        samples: Samples,
+        rows: Mapping[int, np.ndarray],
+        recipe: Recipe,
+    ) -> None:
+        """`rows` gives each member's indices into `samples`, which are on the model's device."""
+        self.settings, self.dataset, self.samples, self._recipe = settings, dataset, samples, recipe
+        self.layout = Layout.of_model(model)
+        probe = dataset.batch(samples.take(np.array([0, -1])))
+        self._smallest_batch = smallest_batch(model, probe[0])
+        self._objective = training_objective(settings, dataset)
+        if settings.loss and returns_probabilities(model):
+            raise InputError(
+                f"loss {settings.loss} is given logits, but the model returns probabilities; "
+                "move its last softmax or sigmoid into the loss"
+            )
+        self.seat(rows)
+        probe = probe[0], self._targets(probe[1][None], self.shards[:1])[0]
+        largest_batch = max(shard.batch_size for shard in self.shards)
+        self.descent, self.chunk = choose_batching(
+            settings.batching, model, self.layout, self._objective, probe, largest_batch
+        )
+        self.descent.precision = PRECISIONS[settings.precision]
+        self._padded_to = settings.batch_size if self._pads() else 0
+        self._sparse = sparse_steps(settings, self.descent, dataset, samples) if self._knows_gradient() else None
+
+    def _knows_gradient(self) -> bool:
+        """False if a hook must see each step's gradient, which sparse steps never form."""
+        return "_gradient_sign" in next(vars(kind) for kind in type(self).__mro__ if "on_gradient" in vars(kind))
+
+    def _pads(self) -> bool:
+        """Whether short batches are padded, so that unequal clients share each call.
+
+        Padding changes rounding, so the choice never depends on who is in the cohort.
+        """
+        settings, descent = self.settings, self.descent
+        if self._sees_batches() or settings.partition == "iid" or not isinstance(descent, DenseDescent):
+            return False
+        return descent.gains_from_padding(settings.batch_size, self.samples.labels.device)
+
+    def _sees_batches(self) -> bool:
+        return self._alters_batches() or type(self.dataset).augment is not Dataset.augment
+
+    def _alters_batches(self) -> bool:
+        return type(self).on_batch is not Trainer.on_batch
+
+    def seat(self, rows: Mapping[int, np.ndarray]) -> None:
+        """Make these clients the cohort's members."""
+        settings, smallest = self.settings, self._smallest_batch
+        self.shards = [
+            Shard(client, own, self._recipe.batch_size(settings, len(own)), settings.seed, smallest)
+            for client, own in rows.items()
+        ]
+        if min(shard.batch_size for shard in self.shards) < smallest:
+            raise InputError(f"this model needs at least {smallest} samples in each batch and on each client")
+        self._class_weights: dict[int, Tensor] = {}
+        for client, own in rows.items() if settings.class_weights else ():
+            labels = self.samples.labels[to_device(own, self.samples.labels.device)].long()
+            weights = class_weights_of(settings.class_weights, labels.cpu().numpy(), self.dataset.class_count)
+            self._class_weights[client] = to_device(weights.astype(np.float32), labels.device)
+
+    def first_member_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """What the first member would descend on, for this batch."""
+        return self._objective.loss(outputs, self._targets(labels[None], self.shards[:1])[0])
+
+    def _targets(self, labels: Tensor, shards: Sequence[Shard]) -> Tensor:
+        if not self._class_weights:
+            return labels
+        return with_weights(labels, torch.stack([self._class_weights[shard.client] for shard in shards]))
+
+    def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        return inputs, labels
+
+    def on_gradient(self, descent: Tensor) -> None:
+        pass
+
+    @torch.no_grad()
+    def train(
+        self, weights: Tensor, round_number: int, rate: float, out: Tensor, carried: Carried | None = None
+    ) -> Tensor:
+        """Write each member's update into its row of `out`, and return their mean losses."""
+        carried, losses, start = carried or Carried(), out.new_zeros(len(out)), 0
+        nothing = out.new_zeros(1).expand(self.layout.trained)
+        memory = nothing.expand(len(out), -1) if carried.memory is None else carried.memory
+        broadcast = nothing if carried.broadcast is None else carried.broadcast
+        carried.reported = []
+        plugin, alone = plugin_classes(type(self._recipe)) or plugin_classes(type(self)), False
+        while start < len(out):
+            # Equal chunks, so that no small last one wastes a pass.
+            part = slice(start, start + 1 if alone else start - (-len(out) // -(-len(out) // self.chunk)))
+            shards = self.shards[part]
+            statistics = [dict(carried.statistics) for _ in shards]
+            given = self.settings, round_number, rate, weights, memory[part], broadcast, shards
+            manner = self._padded_to, self._loss_limit, self._sparse and self._sparse_steps
+            try:
+                work = LocalWork(*given, self._gradient, out[part], losses[part], statistics, *manner)
+                if not plugin:
+                    self._recipe.train(work)
+                elif not train_keyed(self._recipe.train, work, shards[0].client):
+                    alone = True
+                    continue
+            except (RuntimeError, MemoryError) as error:
+                if len(shards) == 1 or not is_out_of_memory(error):
+                    raise
+                self.chunk = len(shards) // 2
+                continue
+            carried.reported += statistics
+            start = part.stop
+        return losses
+
+    @property
+    def models_at_once(self) -> int:
+        """How many models `train_models` can take, if the model has no statistics."""
+        return 0 if self._sparse or isinstance(self.descent, LoopDescent) else self.chunk // len(self.shards)
+
+    @torch.no_grad()
+    def train_models(self, weights: Tensor, round_number: int, rate: float) -> tuple[Tensor, Tensor]:
+        """Each member's update and mean loss for each row of `weights`, as (members, models, ...).
+
+        The algorithm sees the models end to end as one long vector, so it must treat each value by itself.
+        """
+        members, joined = len(self.shards), weights.flatten()
+        out, losses = joined.new_empty(members, len(joined)), joined.new_zeros(members, len(weights))
+        nothing = joined.new_zeros(1).expand_as(out)
+        given = self.settings, round_number, rate, joined, nothing, nothing[0], self.shards
+        manner = self._padded_to, self._loss_limit
+        self._recipe.train(LocalWork(*given, self._gradients_of_models, out, losses, [{}] * members, *manner))
+        return out.view(members, *weights.shape), losses
+
+    def _sparse_steps(
+        self,
+        shard: Shard,
+        weights: Tensor,
+        batches: Sequence[np.ndarray],
+        random: np.random.Generator,
+        rate: float,
+        out: Tensor,
+    ) -> float:
+        def altered(rows: np.ndarray) -> tuple[Tensor, Tensor]:
+            inputs, labels = self._batch(rows[None], [random], [shard])
+            return inputs[0], labels[0]
+
+        assert self._sparse
+        hook = altered if self._sees_batches() else None
+        return self._sparse.descend(weights, batches, hook, random, rate * self._gradient_sign, self._loss_limit, out)
+
+    def _gradient(
+        self,
+        rows: np.ndarray,
+        weights: Tensor,
+        randoms: Randoms,
+        out: Tensor,
+        moved: Statistics,
+        shards: Sequence[Shard],
+    ) -> Tensor:
+        return self._descend(rows, weights, *self._batch(rows, randoms, shards), randoms, out, moved)
+
+    def _gradients_of_models(
+        self, rows: np.ndarray, weights: Tensor, randoms: Randoms, out: Tensor, _: Statistics, shards: Sequence[Shard]
+    ) -> Tensor:
+        size, models = self.layout.size, out.shape[1] // self.layout.size
+        inputs, targets = (
+            side[:, None].expand(-1, models, *side.shape[1:]) for side in self._batch(rows, randoms, shards)
+        )
+        each = weights.expand_as(out).reshape(-1, size), inputs.flatten(0, 1), targets.flatten(0, 1)
+        return self._descend(rows, *each, randoms, out.view(-1, size), ()).view(-1, models)
+
+    def _batch(self, rows: np.ndarray, randoms: Randoms, shards: Sequence[Shard]) -> tuple[Tensor, Tensor]:
+        chosen = to_device(np.where(rows < 0, rows[:, :1], rows).ravel(), self.samples.labels.device)
+        batch = self.dataset.batch(Samples(*(side.index_select(0, chosen) for side in self.samples)))
+        inputs, labels = (side.unflatten(0, (len(shards), -1)) for side in batch)
+        if self.settings.augment:
+            inputs = self.dataset.augment(inputs, list(randoms))
+        inputs, labels = self.on_batch(inputs, labels, self.dataset.class_count)
+        return inputs, self._targets(labels, shards)
+
+    def _descend(
+        self,
+        rows: np.ndarray,
+        weights: Tensor,
+        inputs: Tensor,
+        targets: Tensor,
+        randoms: Randoms,
+        out: Tensor,
+        moved: Statistics,
+    ) -> Tensor:
+        if self._padded_to and isinstance(self.descent, DenseDescent):
+            losses = self.descent(weights, inputs, targets, randoms, out, real=rows >= 0)
+        else:
+            losses = self.descent(weights, inputs, targets, randoms, out, moved)
+        descent = out[:, : self.layout.trained]
+        if limit := self.settings.gradient_limit:
+            descent.mul_((limit / descent.norm(dim=1, keepdim=True)).clamp(max=1))
+        self.on_gradient(descent)
+        return losses

@@ -1,0 +1,138 @@
+"""One round's local training for a few clients, as an algorithm directs it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hedgerow.common.devices import to_device
+from hedgerow.common.randomness import Purpose, stream
+from hedgerow.common.tensors import Tensors
+from hedgerow.experiment.config import Training
+
+from .descent import Randoms, Statistics
+from .optimisers import OPTIMISERS
+from .shard import Shard
+
+Adjust = Callable[[Tensor, Tensor, slice], object]
+"""Alters, in place, minus the gradients of one step. It also gets these clients' weights, and their rows."""
+TakeGradient = Callable[[np.ndarray, Tensor, Randoms, Tensor, Statistics, Sequence[Shard]], Tensor]
+TakeSteps = Callable[[Shard, Tensor, Sequence[np.ndarray], np.random.Generator, float, Tensor], float]
+"""All of one client's steps of plain SGD at once. It writes the update, and returns the mean loss."""
+
+
+@dataclass
+class Carried:
+    """What goes to a cohort and comes back, beside the flat weights."""
+
+    statistics: Tensors = field(default_factory=dict)
+    memory: Tensor | None = None
+    """A row for each client, which training writes to."""
+    broadcast: Tensor | None = None
+    reported: list[dict[str, Tensor]] = field(default_factory=list)
+    """Each client's statistics after training."""
+
+    def for_rehearsal(self) -> "Carried":
+        """A copy, for training whose results are thrown away."""
+        return Carried(self.statistics, None if self.memory is None else self.memory.clone(), self.broadcast)
+
+
+@dataclass
+class LocalWork:
+    """An algorithm calls `gradient` or `descend`, once. Both return the updates, a row for each client, to alter."""
+
+    settings: Training
+    round: int
+    rate: float
+    weights: Tensor
+    memory: Tensor
+    """What the algorithm remembers for each client, from zero. Write to it in place."""
+    broadcast: Tensor
+    """The vector that the server's half of the algorithm sends to all, from zero."""
+    _shards: Sequence[Shard]
+    _take_gradient: TakeGradient
+    _out: Tensor
+    _losses: Tensor
+    _statistics: Statistics
+    _padded_to: int = 0
+    _loss_limit: float = 0.0
+    _take_steps: TakeSteps | None = None
+
+    def __post_init__(self) -> None:
+        settings, shards = self.settings, self._shards
+        self._randoms = [stream(settings.seed, Purpose.TRAINING, shard.client, self.round) for shard in shards]
+        self._steps = [settings.local_epochs * shard.batches_per_pass or settings.local_steps for shard in shards]
+        self._trained = len(self.broadcast)
+
+    @property
+    def model(self) -> Tensor:
+        """The trained values that the server sent."""
+        return self.weights[: self._trained]
+
+    @property
+    def steps(self) -> Tensor:
+        """A column of each client's number of local steps."""
+        return to_device(np.array(self._steps), self.weights.device)[:, None]
+
+    def gradient(self) -> Tensor:
+        """Minus the gradient of one batch, with that of the weight decay."""
+        for part, rows in self._runs([shard.batch(self.round - 1) for shard in self._shards]):
+            self._losses[part] = self._step(part, rows, self.weights)
+        if decay := self.settings.weight_decay:
+            self._out[:, : self._trained].sub_(self.model, alpha=decay)
+        return self._out[:, : self._trained]
+
+    def descend(self, adjust: Adjust | None = None) -> Tensor:
+        """New weights minus old, after the local steps."""
+        if self._take_steps and not adjust:
+            for member, (shard, steps, random) in enumerate(zip(self._shards, self._steps, self._randoms, strict=True)):
+                batches = [shard.batch((self.round - 1) * steps + step) for step in range(steps)]
+                self._losses[member] = self._take_steps(
+                    shard, self.weights, batches, random, self.rate, self._out[member]
+                )
+            return self._out
+        trained, out, local = self._trained, self._out, self.weights.repeat(len(self._shards), 1)
+        direct = OPTIMISERS.build(self.settings.optimiser).start(local[:, :trained], self.settings.weight_decay)
+        self._losses.zero_()
+        for step in range(max(self._steps)):
+            batches = [
+                shard.batch((self.round - 1) * own + step) if step < own else shard.rows[:0]
+                for shard, own in zip(self._shards, self._steps, strict=True)
+            ]
+            for part, rows in self._runs(batches):
+                losses = self._step(part, rows, local[part])
+                self._losses[part] += losses
+                descent, own = out[part, :trained], local[part, :trained]
+                if self._loss_limit:
+                    # A model that arrives blown up must fail here too, or the server would not see it diverge.
+                    past = ~(losses <= self._loss_limit) & (losses.isfinite() | (step > 0))
+                    # A row may hold several models end to end, each with its own loss.
+                    past = past.view(len(descent), -1, 1)
+                    descent.unflatten(1, (past.shape[1], -1)).masked_fill_(past, 0)
+                if adjust:
+                    adjust(descent, own, part)
+                direct(descent, own, part, step + 1)
+                own.add_(descent, alpha=self.rate)
+                local[part, trained:].add_(out[part, trained:])
+        torch.sub(local, self.weights, out=out)
+        self._losses.view(len(out), -1).div_(self.steps)
+        return out[:, :trained]
+
+    def _step(self, part: slice, rows: np.ndarray, weights: Tensor) -> Tensor:
+        own = self._randoms[part], self._out[part], self._statistics[part], self._shards[part]
+        return self._take_gradient(rows, weights, *own)
+
+    def _runs(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
+        """Neighbours with equal batches train together, as a row of indices each. Padding is -1."""
+        start = 0
+        for length, run in groupby(batches, lambda batch: len(batch) and max(len(batch), self._padded_to)):
+            together = list(run)
+            if length:
+                rows = np.full((len(together), length), -1)
+                for row, batch in zip(rows, together, strict=True):
+                    row[: len(batch)] = batch
+                yield slice(start, start + len(together)), rows
+            start += len(together)
