@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from hedgerow.algorithms import Algorithm, make_algorithm
+from hedgerow.attacks import make_attack
 from hedgerow.common.errors import HedgerowError
 from hedgerow.experiment.config import Config
+from hedgerow.experiment.migrations import as_first_read
 from hedgerow.experiment.plan import Plan
 from hedgerow.observers import Callback, Observer, RecordWriter, make_observers
+from hedgerow.runs.provenance import attack_as_run
 from hedgerow.runs.run_directory import RunDirectory, open_run
-from hedgerow.runs.stored_attacks import keep_released_attack
-from hedgerow.runs.stored_tables import as_first_read
 from hedgerow.server.checkpointing import Checkpointer
 from hedgerow.server.planning import make_plan
 from hedgerow.server.privacy import PrivacyAccount
@@ -134,6 +136,13 @@ def _announce_schedule(algorithm: Algorithm, config: Config, directory: RunDirec
         )
 
 
+def _keep_stored_attack(plan: Plan, run: Path) -> None:
+    """The attacks whose spelling has changed choose at the wiretap, so the clients need not be told."""
+    if plan.attack and (spec := attack_as_run(run, plan.config.attack)) != plan.config.attack:
+        log.warning("%s keeps the attack that it began with, which is now spelt %s.", run, spec)
+        plan.adversary = replace(plan.adversary, attack=make_attack(spec))
+
+
 @contextmanager
 def round_loop(
     config: Config,
@@ -155,7 +164,7 @@ def round_loop(
     with open_run(out, plan.config, notes, resume=resume, schema=schema) as directory, listening as signals:
         try:
             with signals.welcome():
-                keep_released_attack(plan, directory.path)
+                _keep_stored_attack(plan, directory.path)
                 loop = kind(plan, directory, on_round, signals)
             # NumPy's BLAS has threads of its own, which spin after each small product and starve PyTorch's.
             own_pools = ThreadpoolController().select(threading_layer="pthreads")

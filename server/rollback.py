@@ -12,6 +12,7 @@ from hedgerow.common.errors import InputError, listing
 from hedgerow.common.files import staged, writing
 from hedgerow.common.locking import exclusive, is_unused
 from hedgerow.experiment.defaults import SITES
+from hedgerow.experiment.migrations import as_first_read
 from hedgerow.runs.checkpoint import Checkpoint
 from hedgerow.runs.heartbeat import read_heartbeat
 from hedgerow.runs.kept_checkpoints import kept_path, kept_rounds
@@ -28,7 +29,6 @@ from hedgerow.runs.records import (
     recent_metrics,
 )
 from hedgerow.runs.run_directory import cut_back
-from hedgerow.runs.stored_tables import as_first_read
 from hedgerow.runs.user_code_hashes import hashes_of
 from hedgerow.server.checkpointing import stored_values
 from hedgerow.server.planning import make_plan

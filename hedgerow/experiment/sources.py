@@ -14,8 +14,8 @@ from hedgerow.common.limits import MAX_DEPTH, within_limits
 
 from .config import GROUPS, OPERATIONAL, Config
 from .groups import flatten
-from .migrations import IMPLIED, migrated, respelt
-from .recommended import FIRST, TODAY, holds, resolved
+from .migrations import IMPLIED, migrated, recommended_then, respelt
+from .recommended import resolved
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +83,7 @@ def continuing(settings: dict[str, Any], stored: Path | None) -> dict[str, Any]:
     if not (stored and predates(stored)):
         return settings
     kept = {key: value for key, value in read_stored(stored).items() if key not in OPERATIONAL}
-    recommended = FIRST if holds(FIRST, [kept]) else TODAY
-    return kept | respelt(resolved(settings, recommended))
+    return kept | respelt(resolved(settings, recommended_then([kept])))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], int]:

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from hedgerow import __version__
 from hedgerow.common.errors import InputError
 from hedgerow.common.files import partial_path, write_atomically, writing
+from hedgerow.experiment.migrations import attack_of_first_release
 from hedgerow.experiment.sources import FORMAT_VERSION, require_version
 
 from .kept_checkpoints import KEPT
@@ -65,6 +66,11 @@ def read_stages(run: Path) -> list[Stage]:
         return [Stage.model_validate(stage) for stage in stored.get("stages") or [None]]
     except (ValidationError, TypeError) as error:
         raise InputError(f"{run / PROVENANCE} is damaged: it does not list the run's stages") from error
+
+
+def attack_as_run(run: Path, spec: str) -> str:
+    """Today's spelling of the attack that a run stored as `spec`."""
+    return attack_of_first_release(spec) if any(s.hedgerow == _UNRECORDED.hedgerow for s in read_stages(run)) else spec
 
 
 def record_stage(run: Path, earlier: Sequence[Stage], stage: Stage) -> None:

@@ -17,6 +17,7 @@ from hedgerow.common.files import write_atomically, writing
 from hedgerow.common.locking import exclusive, is_unused
 from hedgerow.common.memory import explaining_out_of_memory
 from hedgerow.experiment.config import Config
+from hedgerow.experiment.migrations import as_first_read
 from hedgerow.experiment.sources import FORMAT_VERSION, write_settings
 
 from .checkpoint import Checkpoint
@@ -37,7 +38,6 @@ from .records import (
     read_notes,
     read_summary,
 )
-from .stored_tables import as_first_read
 from .user_code_hashes import hashes_of
 
 log = logging.getLogger(__name__)
