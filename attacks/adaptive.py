@@ -9,6 +9,7 @@ from torch import Tensor
 from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
 from hedgerow.numerics.geometry import combine, cosines, gram, norms
 from hedgerow.strategies.clustering import larger_cluster
+from hedgerow.strategies.insight import clipping_radius
 
 
 @ATTACKS.register("adaptive")
@@ -47,9 +48,9 @@ class Adaptive(InformedAttack):
     def observe(self, honest: Tensor, scene: Scene) -> dict[str, Tensor]:
         lengths = norms(gram(honest))
         # Updates of the median's own length leave the median where it is, so this is the tau they will meet.
-        tau = scene.rule.clipping_radius_for(lengths) if scene.rule else None
+        tau = clipping_radius(scene.rule, lengths) if scene.rule else None
         tau = np.median(lengths) if tau is None else tau
-        complete = getattr(scene.rule, "linkage", None) == "complete"
+        complete = getattr(scene.rule and scene.rule.parts[-1], "linkage", None) == "complete"
         return {"honest": honest, "tau": torch.tensor(tau, dtype=torch.float64), "complete": torch.tensor(complete)}
 
     def forge(self, knowledge: Knowledge) -> Tensor:

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
 from hedgerow.numerics.geometry import norms_and_products, quotient, row_norms
 from hedgerow.strategies.five_debts import FiveDebts
+from hedgerow.strategies.ledger import Ledger
 
 
 @ATTACKS.register("blind-spot")
@@ -39,13 +40,14 @@ class BlindSpot(InformedAttack):
         statistics = (0, honest.shape[1] - (scene.trained or honest.shape[1]))
         honest, rule = honest[:, : scene.trained], scene.rule.parts[-1] if scene.rule else None
         push, cover = -honest.mean(dim=0).double(), torch.zeros_like(honest[0])
-        if isinstance(rule, FiveDebts) and rule.travelled is not None and rule.recent is not None:
-            watched, travelled = rule.watched(len(push)), _unit(rule.travelled.to(push))
+        if isinstance(rule, FiveDebts) and (state := rule.state()):
+            ledger, recent = Ledger.under("habits", state), state["recent"].cpu()
+            watched, travelled = rule.watched(len(push)), _unit(state["travelled"].to(push))
             lengths, products = norms_and_products(honest, travelled)
             glimpses = honest[:, watched].double().cpu()
-            habits = rule.habits.read(scene.ids[scene.attackers :][: len(honest)], glimpses.numpy())
-            liked = _unit(_unit(glimpses - torch.from_numpy(habits)).mean(dim=0)) - _unit(torch.from_numpy(rule.recent))
-            own = rule.habits.read(scene.ids[:1], np.zeros_like(habits[:1]))[0]
+            habits = ledger.read(scene.ids[scene.attackers :][: len(honest)], glimpses.numpy())
+            liked = _unit(_unit(glimpses - torch.from_numpy(habits)).mean(dim=0)) - _unit(recent)
+            own = ledger.read(scene.ids[:1], np.zeros_like(habits[:1]))[0]
             cover[watched] = (torch.from_numpy(own) + 1e-3 * glimpses[0].norm() * liked).to(cover)
             travelled[watched] = push[watched] = 0
             lean = min(np.quantile(quotient(products, lengths), 0.25), 0)

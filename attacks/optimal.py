@@ -13,6 +13,7 @@ from hedgerow.attacks.attack import ATTACKS, Scene
 from hedgerow.attacks.shifted import ShiftedMean, spread
 from hedgerow.attacks.trials import rule_in
 from hedgerow.numerics.geometry import gram
+from hedgerow.strategies.insight import trial
 
 
 class Optimal(ShiftedMean):
@@ -41,7 +42,7 @@ class Optimal(ShiftedMean):
             rows[forged] = candidate = mean + shift * direction
             if not candidate.float().isfinite().all():
                 return -1
-            return float((rule.trial(rows, ids[order].tolist()) - mean).double().norm())
+            return float((trial(rule, rows, ids[order].tolist()) - mean).double().norm())
 
         return _best(harm, self.first_tries, self.evaluations)
 

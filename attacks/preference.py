@@ -6,8 +6,9 @@ from torch import Tensor
 
 from hedgerow.attacks.attack import Scene
 from hedgerow.attacks.remembering import Memory, typical_length, unit
-from hedgerow.attacks.trials import afresh, rule_in
+from hedgerow.attacks.trials import rule_in
 from hedgerow.numerics.geometry import combine, gram
+from hedgerow.strategies.insight import afresh
 from hedgerow.strategies.rule import Rule
 
 # A rule that showed no preference is left alone for this many rounds.

@@ -1,6 +1,5 @@
 """Trying updates on copies of the rule, which the run never hears of."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,37 +7,15 @@ import torch
 from torch import Tensor
 
 from hedgerow.attacks.attack import Scene
-from hedgerow.common.attributes import copied_attributes, replace_attributes
-from hedgerow.strategies.hooks import may_write
+from hedgerow.strategies.insight import detached, disguise
 from hedgerow.strategies.mean import Mean
 from hedgerow.strategies.rule import Rule, Step
-
-
-def detached(rule: Rule, like: Rule | None = None) -> Rule:
-    """A copy that shares nothing which a step could write to. It is in the same round as `like`, if that is given."""
-    copy = rule.in_round((like or rule)._round_context)
-    for part in copy.parts:
-        if may_write(type(part)):
-            replace_attributes(part, copied_attributes(part, "_round_context"))
-    return copy
-
-
-def afresh(rule: Rule) -> Rule:
-    """A copy in the same round that remembers no earlier one."""
-    copy = rule.in_round(rule._round_context)
-    for part in copy.parts:
-        new = dataclasses.replace(part)  # pyright: ignore[reportArgumentType]
-        if may_write(type(part)):
-            replace_attributes(part, vars(new) | {"_round_context": part._round_context, "_key": part._key})
-        else:
-            part.adopt_state(new.current_state)
-    return copy
 
 
 def rule_in(scene: Scene) -> Rule:
     """The Mean stands in for a rule that is unknown, or that this round has too few clients for."""
     rule = scene.rule or Mean()
-    return rule if scene.clients >= rule.fewest_clients(rule.f or 0) else Mean().in_round(rule._round_context)
+    return rule if scene.clients >= rule.fewest_clients(rule.f or 0) else detached(Mean(), rule)
 
 
 class Trial:
@@ -57,7 +34,7 @@ class Trial:
         """What this copy of the rule makes of the forged rows, and the copy afterwards. None if they overflow."""
         rule = detached(rule, self.rule)
         for place, row in zip(self.places, forged, strict=True):
-            rule.disguise(self.rows[place].copy_(row), self.ids[place])
+            disguise(rule, self.rows[place].copy_(row), self.ids[place])
         if not torch.stack([self.rows[place].sum() for place in self.places]).isfinite().all():
             return None
         # A rule may keep the matrix that it is given.

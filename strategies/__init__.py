@@ -3,159 +3,60 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hedgerow.strategies import (
-    autogm,
-    bucketing,
-    bulyan,
-    caf,
-    centered_clipping,
-    clipped_clustering,
-    clipping,
-    clustering,
-    dnc,
-    five_debts,
-    flame,
-    fldetector,
-    fltrust,
-    foolsgold,
-    geomed,
-    krum,
-    lasa,
-    mda,
-    meamed,
-    mean,
-    median,
-    momentum,
-    monna,
-    multi_krum,
-    nnm,
-    robust_learning_rate,
-    signguard,
-    smea,
-    steering_filter,
-    trimmed_mean,
-    validated,
-)
+from hedgerow.common.spec import import_folder
 from hedgerow.strategies.chain import PreAggregator, Prepared, make_rule
 from hedgerow.strategies.context import RoundContext, ServerData
 from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
 from hedgerow.strategies.state import State
 
-if TYPE_CHECKING:
-    from hedgerow.flower.named import (
-        ARC,
-        CAF,
-        FLAME,
-        LASA,
-        MDA,
-        NNM,
-        SMEA,
-        AutoGM,
-        Bucketing,
-        Bulyan,
-        CenteredClipping,
-        ClippedClustering,
-        Clipping,
-        Clustering,
-        DnC,
-        FiveDebts,
-        FLDetector,
-        FLTrust,
-        FoolsGold,
-        GeoMed,
-        Krum,
-        MeaMed,
-        Mean,
-        Median,
-        Momentum,
-        MoNNA,
-        MultiKrum,
-        Recommended,
-        RobustLearningRate,
-        RobustStrategy,
-        SignGuard,
-        SteeringFilter,
-        TrimmedMean,
-        Validated,
-    )
+import_folder("hedgerow.strategies")
 
-__all__ = [
-    "ARC",
-    "CAF",
-    "FLAME",
-    "LASA",
-    "MDA",
-    "NNM",
-    "RULES",
-    "SMEA",
-    "Aggregate",
-    "AutoGM",
-    "Bucketing",
-    "Bulyan",
-    "CenteredClipping",
-    "ClippedClustering",
-    "Clipping",
-    "Clustering",
-    "DnC",
-    "FLDetector",
-    "FLTrust",
-    "FiveDebts",
-    "FoolsGold",
-    "GeoMed",
-    "Krum",
-    "MeaMed",
-    "Mean",
-    "Median",
-    "MoNNA",
-    "Momentum",
-    "MultiKrum",
-    "PreAggregator",
-    "Prepared",
-    "Recommended",
-    "RobustLearningRate",
-    "RobustStrategy",
-    "RoundContext",
-    "Rule",
-    "ServerData",
-    "SignGuard",
-    "State",
-    "SteeringFilter",
-    "Step",
-    "TrimmedMean",
-    "Validated",
-    "autogm",
-    "bucketing",
-    "bulyan",
-    "caf",
-    "centered_clipping",
-    "clipped_clustering",
-    "clipping",
-    "clustering",
-    "dnc",
-    "five_debts",
-    "flame",
-    "fldetector",
-    "fltrust",
-    "foolsgold",
-    "geomed",
-    "krum",
-    "lasa",
-    "make_rule",
-    "mda",
-    "meamed",
-    "mean",
-    "median",
-    "momentum",
-    "monna",
-    "multi_krum",
-    "nnm",
-    "robust_learning_rate",
-    "signguard",
-    "smea",
-    "steering_filter",
-    "trimmed_mean",
-    "validated",
-]
+STRATEGY_NAMES = {rule.__name__ if name == rule.name else name.title(): rule for name, rule in RULES.items()}
+"""Each built-in rule, by the name of its Flower strategy."""
+
+if TYPE_CHECKING:
+    from hedgerow.flower.named import WithServerData
+    from hedgerow.flower.strategy import RobustStrategy
+
+    # Only so that editors can offer these names. A rule that is missing here has its strategy all the same.
+    AlignIns = RobustStrategy
+    ARC = RobustStrategy
+    AutoGM = RobustStrategy
+    Bucketing = RobustStrategy
+    Bulyan = RobustStrategy
+    CAF = RobustStrategy
+    CenteredClipping = RobustStrategy
+    ClippedClustering = RobustStrategy
+    Clipping = RobustStrategy
+    Clustering = RobustStrategy
+    DnC = RobustStrategy
+    FiveDebts = RobustStrategy
+    FLAME = RobustStrategy
+    FLDetector = RobustStrategy
+    FoolsGold = RobustStrategy
+    GeoMed = RobustStrategy
+    Krum = RobustStrategy
+    LASA = RobustStrategy
+    MDA = RobustStrategy
+    MeaMed = RobustStrategy
+    Mean = RobustStrategy
+    Median = RobustStrategy
+    Momentum = RobustStrategy
+    MoNNA = RobustStrategy
+    MultiKrum = RobustStrategy
+    NNM = RobustStrategy
+    Recommended = RobustStrategy
+    RobustLearningRate = RobustStrategy
+    SignGuard = RobustStrategy
+    SMEA = RobustStrategy
+    SteeringFilter = RobustStrategy
+    TrimmedMean = RobustStrategy
+    FLTrust = WithServerData
+    Validated = WithServerData
+
+__all__ = ["RULES", "Aggregate", "PreAggregator", "Prepared", "RoundContext", "Rule", "ServerData", "State", "Step"]
+__all__ += ["RobustStrategy", "make_rule"]
+__all__ += STRATEGY_NAMES  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:

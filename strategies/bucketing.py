@@ -5,12 +5,14 @@ from torch import Tensor
 from hedgerow.numerics.columns import require_finite
 from hedgerow.numerics.geometry import mix
 from hedgerow.strategies.chain import PreAggregator, Prepared
+from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES
-from hedgerow.strategies.seeded import SeededRule
+from hedgerow.strategies.seeded import Seed, next_draw
+from hedgerow.strategies.state import State
 
 
 @RULES.register("bucketing")
-class Bucketing(SeededRule, PreAggregator):
+class Bucketing(PreAggregator):
     r"""Pre-aggregator: shuffles the updates and averages them in groups of `size`.
 
     $$y_b = \frac{1}{|B_b|} \sum_{k \in B_b} x_k, \qquad b = 1, \dots, \lceil n / s \rceil$$
@@ -34,6 +36,7 @@ class Bucketing(SeededRule, PreAggregator):
     geometric = True
     mixes_clients = True
 
+    seed: Seed = 0
     size: PositiveInt = 2
 
     def fewest_clients(self, f: int) -> int:
@@ -42,9 +45,10 @@ class Bucketing(SeededRule, PreAggregator):
     def rows_for(self, wanted: int) -> int:
         return (wanted - 1) * self.size + 1
 
-    def prepare(self, updates: Tensor) -> Prepared:
+    def prepare_step(self, updates: Tensor, context: RoundContext, state: State) -> tuple[Prepared, State]:
+        random, state = next_draw(self, state)
         require_finite(updates)
-        buckets = self.next_stream().permutation(len(updates)) // self.size
+        buckets = random.permutation(len(updates)) // self.size
         members = buckets == np.arange(buckets.max() + 1)[:, None]
         shares = members / members.sum(axis=1, keepdims=True)
-        return Prepared(mix(updates, shares), shares)
+        return Prepared(mix(updates, shares), shares), state

@@ -9,7 +9,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.numerics.geometry import clipping_factors, combine, distances_to, gram, quotient
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES, Rule, Step
-from hedgerow.strategies.state import Remembered, State
+from hedgerow.strategies.state import State
 
 
 @RULES.register("centered-clipping")
@@ -35,10 +35,9 @@ class CenteredClipping(Rule):
 
     tau: PositiveFloat | Literal["auto"] = "auto"
     iterations: Annotated[int, Field(ge=1, le=100_000)] = 5
-    centre = Remembered[Tensor | None](lambda: None)
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        start = torch.zeros_like(updates[0]) if state.get("centre") is None else state["centre"].to(updates)
+        start = state["centre"].to(updates) if "centre" in state else torch.zeros_like(updates[0])
         if len(start) != updates.shape[1]:
             raise InputError(f"{self.name} remembers a centre of {len(start)} values, but got {updates.shape[1]}")
         products = gram(updates, start)

@@ -1,6 +1,5 @@
 """Pre-aggregators, chains of them before a rule, and the specs that name both."""
 
-import copy
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -11,13 +10,14 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import Self
 
+from hedgerow.common.attributes import fingerprint
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import WORD, Purpose, globals_seeded, stream
 from hedgerow.common.spec import parse_spec
 from hedgerow.strategies.context import RoundContext
-from hedgerow.strategies.hooks import may_write, undone
+from hedgerow.strategies.hooks import adapt, idle_hooks, unadapted, undoing
 from hedgerow.strategies.mean import Mean
-from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step, step_of
+from hedgerow.strategies.rule import RULES, Rule, Step, inputs_for
 from hedgerow.strategies.state import State, entries_under
 
 log = logging.getLogger(__name__)
@@ -45,19 +45,36 @@ class PreAggregator(Rule):
     clips: ClassVar[bool] = False
     """Whether it limits the length of every row."""
 
-    def prepare(self, updates: Tensor) -> Prepared:
-        """It must not write to `updates`."""
-        if self.leads or type(self).prepare_step is PreAggregator.prepare_step:
-            return Prepared(updates)
-        return self._prepare_and_keep(updates, range(len(updates)))
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        adapt(cls, "prepare_step", ("prepare",), _adapted_step)
+
+    @classmethod
+    def _idle_hooks(cls) -> dict[str, str]:
+        hooks = super()._idle_hooks().keys() - {"prepare", "prepare_step"} | {"reduce", "reduce_named", "take_step"}
+        idle = dict.fromkeys(hooks, "a chain calls only a pre-aggregator's prepare or prepare_step")
+        return idle | idle_hooks(cls, "prepare_step", "prepare")
 
     def prepare_step(self, updates: Tensor, context: RoundContext, state: State) -> tuple[Prepared, State]:
         """The rows and the new state. Like `take_step`, it writes to nothing."""
-        link = self.in_round(context, state)
-        return link.prepare(updates), link.current_state
+        return self.prepare(updates), state
+
+    def prepare(self, updates: Tensor) -> Prepared:
+        """It must not write to `updates`."""
+        if (prepare_step := unadapted(type(self), "prepare_step")) is PreAggregator.prepare_step:
+            return Prepared(updates)
+        context = self._round_context.of_rows(len(updates), self._round_context.ids)
+        prepared, state = prepare_step(self, updates, context, dict(self._rule_state))
+        self.adopt_state(state)
+        return prepared
+
+    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        (rows, shares), state = self.prepare_step(updates, context, state)
+        update, trust = Mean().reduce(rows)
+        return Step(update, trust if shares is None else trust @ shares, state)
 
     @property
-    def averages_directly(self) -> bool:
+    def _averages_directly(self) -> bool:
         """Whether `take_step` finds the mean of its rows without making them."""
         return False
 
@@ -65,34 +82,15 @@ class PreAggregator(Rule):
         """The fewest updates that give this many rows."""
         return wanted
 
-    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        prepared, state = self.prepare_step(updates, context, state)
-        return Step(*_averaged(prepared), state)
 
-    def reduce(self, updates: Tensor) -> Aggregate:
-        return _averaged(self.prepare(updates))
-
-    def reduce_named(self, updates: Tensor, ids: Sequence[int]) -> Aggregate:
-        return self.reduce(updates)
-
-    def trial(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        return _disposable(self).reduce_named(updates, ids).update
-
-
-def _averaged(prepared: Prepared) -> Aggregate:
-    update, trust = Mean().reduce(prepared.rows)
-    return Aggregate(update, trust if prepared.shares is None else trust @ prepared.shares)
-
-
-def _disposable(link: PreAggregator) -> PreAggregator:
-    return (
-        copy.deepcopy(link, {id(link._round_context): link._round_context})
-        if may_write(type(link))
-        else copy.copy(link)
-    )
+def _adapted_step(link: PreAggregator, updates: Tensor, context: RoundContext, state: State) -> tuple[Prepared, State]:
+    with undoing(link, context) as left:
+        return link.prepare(updates), left
 
 
 class Chain(Rule):
+    """Pre-aggregators and then a rule. Each link holds its own state, and a step gives all of them as `links`."""
+
     takes_weights = True
 
     steps: list[Any]
@@ -120,7 +118,8 @@ class Chain(Rule):
             geometric=all(part.geometric for part in self.parts),
             needs_f=any(part.needs_f for part in self.parts),
             robust=self.last.robust or (self.last.robust_once_clipped and any(step.clips for step in self.steps)),
-            linkage=getattr(self.last, "linkage", None),
+            trusted_samples=max(part.trusted_samples for part in self.parts),
+            needs_every_class=any(part.needs_every_class for part in self.parts),
         )
 
     def __repr__(self) -> str:
@@ -138,72 +137,28 @@ class Chain(Rule):
         return fewest
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        mixings, states = [], []
+        mixings, states = [], list(state.get("links") or (dict(part._rule_state) for part in self.parts))
         # A link that averages directly does the work of a Mean after it.
-        fused = type(self.last) is Mean and self.steps[-1].averages_directly
-        *links, last = self.steps if fused else [*self.steps, self.last]
-        for link, own in zip(links, state["links"], strict=False):
-            if may_write(type(link)):
-                (updates, shares), own = undone(link, link.prepare, updates, context, first=not states)
-            else:
-                rows = updates if link.takes_weights else context.weigh(updates)
-                (updates, shares), own = link.prepare_step(rows, context, own)
-            states.append(own)
+        *links, last = self.steps if type(self.last) is Mean and self.steps[-1]._averages_directly else self.parts
+        for place, link in enumerate(links):
+            (updates, shares), states[place] = link.prepare_step(*inputs_for(link, updates, context), states[place])
             mixings += [] if shares is None else [shares]
-            context = replace(context, ids=context.ids[: len(updates)], weights=None)
-        update, trust, own = step_of(last, updates, context, state["links"][len(links)], first=False)
+            context = replace(context.of_rows(len(updates), context.ids[: len(updates)]), weights=None, samples={})
+        step = last.take_step(*inputs_for(last, updates, context), states[len(links)])
+        update, trust, states[len(links)] = step
         for shares in reversed(mixings):
             trust = trust @ shares
-        return Step(update, trust, {"links": (*states, own, *state["links"][len(links) + 1 :])})
-
-    @property
-    def current_state(self) -> State:
-        return {"links": tuple(part.current_state for part in self.parts)}
+        named = not any(link.mixes_clients for link in self.steps)
+        return Step(update, trust, {"links": states}, getattr(step, "reasons", None) if named else None)
 
     def adopt_state(self, state: State) -> None:
         for part, own in zip(self.parts, state["links"], strict=True):
             part.adopt_state(own)
 
-    def in_round(self, context: RoundContext, state: State | None = None) -> Self:
-        chain, states = super().in_round(context), (state or self.current_state)["links"]
-        *chain.steps, chain.last = (part.in_round(context, own) for part, own in zip(self.parts, states, strict=True))
+    def in_round(self, context: RoundContext) -> Self:
+        chain = super().in_round(context)
+        *chain.steps, chain.last = (part.in_round(context) for part in self.parts)
         return chain
-
-    def receive(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        return self.steps[0].receive(updates, ids)
-
-    def reduce_named(self, updates: Tensor, ids: Sequence[int]) -> Aggregate:
-        # Whoever calls this hook has called `receive`, which a whole step would repeat.
-        (rows, shares), rest = self.steps[0].prepare(updates), self.steps[1:]
-        tail = Chain(steps=rest, last=self.last, f=self.f) if rest else self.last
-        update, trust = tail.reduce_named(rows, ids[: len(rows)])
-        return Aggregate(update, trust if shares is None else trust @ shares)
-
-    def trial(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        for step in self.steps:
-            updates = _disposable(step).prepare(updates).rows
-        return self.last.trial(updates, ids[: len(updates)])
-
-    def perceive(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        return self.steps[0].perceive(updates, ids)
-
-    def disguise(self, wanted: Tensor, client: int) -> None:
-        self.steps[0].disguise(wanted, client)
-
-    def clipping_radius_for(self, lengths: np.ndarray) -> float | None:
-        least = None
-        for part in self.parts:
-            if (radius := part.clipping_radius_for(lengths)) is not None:
-                least, lengths = radius if least is None else min(least, radius), lengths.clip(max=radius)
-        return least
-
-    @property
-    def trusted_samples(self) -> int:
-        return max(part.trusted_samples for part in self.parts)
-
-    @property
-    def needs_every_class(self) -> bool:
-        return any(part.needs_every_class for part in self.parts)
 
     def state(self) -> dict[str, Tensor]:
         return {f"{place}.{key}": value for place, part in enumerate(self.parts) for key, value in part.state().items()}
@@ -253,3 +208,14 @@ def build_rule(spec: str, f: int | None = None, seed: int = 0) -> Rule:
     for part in (rule, *rule.parts):
         vars(part)["_key"] = seed
     return rule
+
+
+def change_f(rule: Rule, f: int) -> None:
+    """Give a rule another f. What it derived from f when it was made follows, and what it has learnt since stays."""
+    for part in rule.parts:
+        old, new = vars(part._remade()), vars(part._remade(f=f))
+        for name, value in new.items():
+            was = fingerprint(old.get(name))
+            if fingerprint(value) != was == fingerprint(vars(part).get(name)):
+                vars(part)[name] = value
+    rule.f = f

@@ -11,7 +11,7 @@ from hedgerow.numerics.running_median import RunningMedian
 from hedgerow.strategies.clustering import Clustering, larger_cluster
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
-from hedgerow.strategies.state import Remembered, State
+from hedgerow.strategies.state import State
 
 
 @RULES.register("clipped-clustering")
@@ -37,30 +37,30 @@ class ClippedClustering(Clustering):
     robust = True
 
     max_tau: PositiveFloat | None = None
-    history = Remembered(RunningMedian)
 
-    def threshold(self, lengths: np.ndarray) -> float:
-        """The tau of a round whose updates have these norms."""
-        return min(self.history.median_with(lengths.tolist()), self.max_tau or math.inf)
-
-    def clipping_radius_for(self, lengths: np.ndarray) -> float:
-        return self.threshold(lengths)
-
-    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        before, products = self.in_round(context, state), gram(updates)
-        return Step(*before._clip_and_cluster(updates, products), {"history": before.history.plus(norms(products))})
-
-    # Not Clustering's formula, but the step above.
+    # Not Clustering's formula, but the step below.
     reduce = Rule.reduce
 
-    def _clip_and_cluster(self, updates: Tensor, products: np.ndarray) -> Aggregate:
+    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        products = gram(updates)
         lengths = norms(products)
-        clipping = clipping_factors(lengths, self.threshold(lengths))
+        clipping = clipping_factors(lengths, self._tau(lengths, state))
         # Clipping turns no update, so the clusters are those of the unclipped ones.
-        return Aggregate.mean_of(updates, larger_cluster(products, self.linkage), clipping)
+        result = Aggregate.mean_of(updates, larger_cluster(products, self.linkage), clipping)
+        return Step(*result, {"history": _history(state).plus(lengths)})
+
+    def clipping_radius_for(self, lengths: np.ndarray) -> float:
+        return self._tau(lengths, self._rule_state)
+
+    def _tau(self, lengths: np.ndarray, state: State) -> float:
+        return min(_history(state).median_with(lengths.tolist()), self.max_tau or math.inf)
 
     def state(self) -> dict[str, Tensor]:
-        return {"norms": torch.tensor(self.history.values(), dtype=torch.float64)}
+        return {"norms": torch.tensor(_history(self._rule_state).values(), dtype=torch.float64)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.history = RunningMedian().plus(state["norms"].cpu().numpy())
+        self.adopt_state({"history": RunningMedian().plus(state["norms"].cpu().numpy())})
+
+
+def _history(state: State) -> RunningMedian:
+    return state.get("history", RunningMedian())

@@ -24,12 +24,12 @@ class _Shortening(PreAggregator):
         return Prepared(clip_rows(updates, self._radius))
 
     @property
-    def averages_directly(self) -> bool:
+    def _averages_directly(self) -> bool:
         # A subclass may prepare other rows.
         return type(self) in (Clipping, ARC)
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        if not self.averages_directly:
+        if not self._averages_directly:
             return super().take_step(updates, context, state)
         lengths = row_norms(updates)
         factors = clipping_factors(lengths, self._radius(lengths))

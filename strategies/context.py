@@ -1,12 +1,11 @@
 """What a rule may know about a round, beyond the updates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import Tensor
 
-from hedgerow.common.errors import InputError
 from hedgerow.numerics.columns import LIMIT
 
 
@@ -26,22 +25,6 @@ class ServerData(Protocol):
         ...
 
 
-@dataclass(frozen=True)
-class ServerUpdate:
-    """The server's data, where all that is known of it is the update that it gave."""
-
-    own: Tensor
-
-    def update(self) -> Tensor:
-        return self.own
-
-    def loss(self, candidate: Tensor | None = None) -> float:
-        raise InputError("this rule needs a loss on the server's data, and this server gives only its own update")
-
-    def gradient(self, candidate: Tensor | None = None) -> Tensor:
-        raise InputError("this rule needs a gradient on the server's data, and this server gives only its own update")
-
-
 @dataclass(frozen=True, kw_only=True)
 class RoundContext:
     round: int = 1
@@ -49,10 +32,29 @@ class RoundContext:
     """The client of each row, in rising order."""
     weights: Tensor | None = None
     """Each row's weight, with a mean of one. None when all count alike, or an earlier link has applied them."""
+    samples: Mapping[int, float] = field(default_factory=dict)
+    """The sample count that a client claims, by its id, with no cap. Empty after an earlier link of a chain."""
     layers: Mapping[str, slice] = field(default_factory=dict)
     """The columns of each of the model's tensors. Empty for a bare matrix."""
+    model: Tensor | None = None
+    """The weights that the round began with, one for each column. A plugin gets a copy. None for a bare matrix."""
+    versions: Sequence[int] = ()
+    """For each row, the round whose model it was trained on: `round`, unless the update is late."""
     server: ServerData | None = None
 
     def weigh(self, rows: Tensor) -> Tensor:
         """Scaling rows makes a weighted objective an unweighted one, and so leaves a rule's bound on f as it is."""
         return rows if self.weights is None else (rows * self.weights.to(rows)[:, None]).clamp_(-LIMIT, LIMIT)
+
+    def of_rows(self, count: int, ids: Sequence[int]) -> "RoundContext":
+        """The context of `count` rows. What it holds for another number of rows gives way to the default."""
+        return replace(
+            self,
+            ids=ids if len(ids) == count else range(count),
+            weights=self.weights if self.weights is not None and len(self.weights) == count else None,
+            versions=self.versions if len(self.versions) == count else [self.round] * count,
+        )
+
+    def reordered(self, order: list[int]) -> "RoundContext":
+        ids, versions = ([values[row] for row in order] for values in (self.ids, self.versions))
+        return replace(self, ids=ids, versions=versions, weights=None if self.weights is None else self.weights[order])

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from hedgerow.numerics.columns import require_finite
 from hedgerow.numerics.geometry import central_gram, top_direction
-from hedgerow.strategies.rule import RULES, Aggregate
-from hedgerow.strategies.seeded import SeededRule, some_columns
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.seeded import Seed, next_draw, some_columns
+from hedgerow.strategies.state import State
 
 
 @RULES.register("dnc")
-class DnC(SeededRule):
+class DnC(Rule):
     r"""Divide and conquer: drops the updates furthest along the top singular vector of some random coordinates.
 
     $$\frac{1}{|S|} \sum_{k \in S} x_k, \qquad s_k = \langle \tilde x_k - \tilde\mu, v \rangle^2$$
@@ -41,6 +43,7 @@ class DnC(SeededRule):
     robust = False
     robust_once_clipped = True
 
+    seed: Seed = 0
     coordinates: PositiveInt = 10_000
     iterations: Annotated[int, Field(ge=1, le=1000)] = 1
     c: Annotated[float, Field(gt=0, le=10**6)] = 1.0
@@ -48,12 +51,12 @@ class DnC(SeededRule):
     def fewest_clients(self, f: int) -> int:
         return max(2 * f, self.iterations * math.floor(self.c * f)) + 1
 
-    def reduce(self, updates: Tensor) -> Aggregate:
+    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        random, state = next_draw(self, state)
         require_finite(updates)
-        n, random = len(updates), self.next_stream()
-        kept = np.ones(n)
+        kept = np.ones(n := len(updates))
         for _ in range(self.iterations):
             products = central_gram(some_columns(updates, self.coordinates, random))
             _, offsets = top_direction(products, np.full(n, 1 / n))
             kept[np.argsort(np.abs(offsets), kind="stable")[n - math.floor(self.c * (self.f or 0)) :]] = 0
-        return Aggregate.mean_of(updates, kept)
+        return Step(*Aggregate.mean_of(updates, kept), state)

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.ledger import Ledger
 from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
 from hedgerow.strategies.seeded import Seed
-from hedgerow.strategies.state import Remembered, State, entries_under
+from hedgerow.strategies.state import State
 
 WATCHED = 2048
 DEBT_MEMORY = 0.99
@@ -68,13 +68,9 @@ class FiveDebts(Rule):
     geometric = True
 
     seed: Seed = 0
-    travelled = Remembered[Tensor | None](lambda: None)
-    recent = Remembered[np.ndarray | None](lambda: None)
-    debts = Remembered(Ledger)
-    habits = Remembered(Ledger)
 
-    def weights(self, ids: Sequence[int]) -> np.ndarray:
-        debts = self._debts_of(ids)
+    def weights(self, ids: Sequence[int], state: State) -> np.ndarray:
+        debts = _debts(ids, state)
         weights = self._by_conduct(debts[:, :-1])
         weights *= self._by_length((1 - DEBT_MEMORY) * debts[:, -1], weights < CONVICTED)
         return weights / weights.max()
@@ -97,25 +93,25 @@ class FiveDebts(Rule):
         chosen = stream(self.key, Purpose.RULE).choice(columns, min(WATCHED, columns), replace=False)
         return torch.from_numpy(np.sort(chosen))
 
-    def trial(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
+    def clipped_mean(self, updates: Tensor, ids: Sequence[int], state: State) -> Aggregate:
         lengths = row_norms(updates)
         factors = clipping_factors(lengths, arc_radius(lengths, self.f or 0))
-        return Aggregate.mean_of(updates, self.weights(ids), factors).update
+        return Aggregate.mean_of(updates, self.weights(ids, state), factors)
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        before, ids, columns = self.in_round(context, state), context.ids, updates.shape[1]
-        travelled = torch.zeros(columns) if before.travelled is None else before.travelled
+        ids, columns = context.ids, updates.shape[1]
+        travelled = state["travelled"] if "travelled" in state else torch.zeros(columns)
         if len(travelled) != columns:
             raise InputError(f"{self.name} remembers updates of {len(travelled)} values, but got {columns}")
         travelled = travelled.to(updates.device, torch.float64)
         lengths, products = norms_and_products(updates, travelled)
         radius = arc_radius(lengths, self.f or 0)
-        result = Aggregate.mean_of(updates, before.weights(ids), clipping_factors(lengths, radius))
+        result = Aggregate.mean_of(updates, self.weights(ids, state), clipping_factors(lengths, radius))
 
         watched = self.watched(columns).to(updates.device)
         glimpses, step = updates[:, watched].double().cpu().numpy(), result.update[watched].double().cpu().numpy()
-        recent = np.zeros_like(step) if before.recent is None else before.recent
-        habits = before.habits.read(ids, glimpses)
+        recent = state["recent"].cpu().numpy() if "recent" in state else np.zeros_like(step)
+        habits = Ledger.under("habits", state).read(ids, glimpses)
         swerves = _unit(glimpses - habits)
         # Cosines, scaled down for an update shorter than the radius.
         reach = np.maximum(lengths, radius)
@@ -126,29 +122,16 @@ class FiveDebts(Rule):
         charges = np.stack([leading, opposing, countering, following, log_lengths], axis=1)
 
         after = {
-            "debts": before.debts.written(ids, DEBT_MEMORY * before._debts_of(ids) + charges),
-            "habits": before.habits.written(ids, habits + (1 - HABIT_MEMORY) * (glimpses - habits)),
+            "debts": Ledger.under("debts", state).written(ids, DEBT_MEMORY * _debts(ids, state) + charges),
+            "habits": Ledger.under("habits", state).written(ids, habits + (1 - HABIT_MEMORY) * (glimpses - habits)),
             "travelled": travelled + result.update,
-            "recent": HABIT_MEMORY * recent + step,
+            "recent": torch.from_numpy(HABIT_MEMORY * recent + step),
         }
         return Step(*result, after)
 
-    def _debts_of(self, ids: Sequence[int]) -> np.ndarray:
-        return self.debts.read(ids, np.zeros((len(ids), CHARGES)))
 
-    def state(self) -> dict[str, Tensor]:
-        if self.travelled is None or self.recent is None:
-            return {}
-        ledgers = {"debts": self.debts.state(), "habits": self.habits.state()}
-        entries = {f"{name}.{key}": value for name, ledger in ledgers.items() for key, value in ledger.items()}
-        return entries | {"travelled": self.travelled, "recent": torch.from_numpy(self.recent)}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.adopt_state({})
-        if state:
-            self.travelled, self.recent = state["travelled"], state["recent"].cpu().numpy()
-            self.debts.restore(entries_under("debts.", state))
-            self.habits.restore(entries_under("habits.", state))
+def _debts(ids: Sequence[int], state: State) -> np.ndarray:
+    return Ledger.under("debts", state).read(ids, np.zeros((len(ids), CHARGES)))
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

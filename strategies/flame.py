@@ -7,12 +7,14 @@ from torch import Tensor
 
 from hedgerow.numerics.columns import LIMIT
 from hedgerow.numerics.geometry import clipping_factors, cosines, gram, norms
-from hedgerow.strategies.rule import RULES, Aggregate
-from hedgerow.strategies.seeded import SeededRule
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.seeded import Seed, next_draw
+from hedgerow.strategies.state import State
 
 
 @RULES.register("flame")
-class FLAME(SeededRule):
+class FLAME(Rule):
     r"""Keeps the densest majority by direction, clips it to the median length, and adds noise to its mean.
 
     $$\frac{1}{|B|} \sum_{k \in B} x_k \min\Big(1, \frac{S}{\|x_k\|}\Big) + \mathcal N(0, \lambda^2 S^2 I)$$
@@ -42,19 +44,21 @@ class FLAME(SeededRule):
 
     mechanisms = ("mean", "cosine similarity", "clipping", "noise")
 
+    seed: Seed = 0
     noise: Annotated[float, Field(ge=0, le=1000)] = 0.001
 
     def clipping_radius_for(self, lengths: np.ndarray) -> float:
         return float(np.median(lengths))
 
-    def reduce(self, updates: Tensor) -> Aggregate:
+    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        random, state = next_draw(self, state)
         products = gram(updates)
         radius = float(np.median(lengths := norms(products)))
         mean, trust = Aggregate.mean_of(updates, _first_majority(products), clipping_factors(lengths, radius))
         # Drawn on the host, so that every device gives one result.
-        noise = torch.from_numpy(self.next_stream().standard_normal(len(mean), np.float32)).to(mean)
+        noise = torch.from_numpy(random.standard_normal(len(mean), np.float32)).to(mean)
         mean.add_(noise.mul_(mean != 0), alpha=min(self.noise * radius, LIMIT))
-        return Aggregate(mean.clamp_(-LIMIT, LIMIT), trust)
+        return Step(mean.clamp_(-LIMIT, LIMIT), trust, state)
 
 
 def _first_majority(products: np.ndarray) -> np.ndarray:

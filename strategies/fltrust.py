@@ -1,7 +1,9 @@
 from torch import Tensor
 
 from hedgerow.numerics.geometry import norms_and_products, quotient
-from hedgerow.strategies.rule import RULES, Aggregate
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Step
+from hedgerow.strategies.state import State
 from hedgerow.strategies.trusting import Trusting
 
 
@@ -30,9 +32,9 @@ class FLTrust(Trusting):
     def fewest_clients(self, f: int) -> int:
         return 1
 
-    def reduce(self, updates: Tensor) -> Aggregate:
-        own = self.reference_for(updates)
+    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        own = self.reference_for(updates, context)
         lengths, products = norms_and_products(updates, own)
         # t_k, times the |g| that all share.
         agreement = quotient(products, lengths).clip(0)
-        return Aggregate.mean_of(updates, agreement, quotient(own.norm().cpu().numpy(), lengths))
+        return Step(*Aggregate.mean_of(updates, agreement, quotient(own.norm().cpu().numpy(), lengths)), state)

@@ -1,68 +1,40 @@
-"""Rules written against hooks that may write to the rule itself: `reduce`, `reduce_named`, `receive` and `prepare`."""
+"""The adapter that gives a pure step to a plugin whose `reduce` or `prepare` may write to its own attributes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
-from typing import Any, TypeVar
-
-from torch import Tensor
+from typing import Any
 
 from hedgerow.common.attributes import Watch, copied_attributes, plugin_classes, plugin_defines, replace_attributes
+from hedgerow.common.mistakes import names_used
 from hedgerow.strategies.context import RoundContext
 
-T = TypeVar("T")
+_ADAPTERS: set[Callable[..., Any]] = set()
 
 
 class Attributes(dict[str, Any]):
-    """The state of such a rule: all of its attributes."""
+    """The state of such a plugin: all of its attributes."""
 
 
-class WritingHooks:
-    """The hooks' defaults. On a rule that has a pure step, they take that step and keep its state."""
-
-    def reduce_named(self: Any, updates: Tensor, ids: Sequence[int]) -> Any:
-        return self.reduce(updates) if _defines(type(self), "reduce") else self._step_and_keep(updates, ids)
-
-    def receive(self: Any, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        return self._prepare_and_keep(updates, ids).rows if self._receives else updates
-
-    @property
-    def _receives(self: Any) -> bool:
-        return getattr(self, "leads", False) and _defines(type(self), "prepare_step")
-
-    def _step_and_keep(self: Any, updates: Tensor, ids: Sequence[int]) -> Any:
-        if not _defines(type(self), "take_step"):
-            raise NotImplementedError(f"{self.name} must define reduce or take_step")
-        step = self.take_step(updates, replace(self._round_context, ids=ids, weights=None), self.current_state)
-        self.adopt_state(step.state)
-        return step.aggregate
-
-    def _prepare_and_keep(self: Any, updates: Tensor, ids: Sequence[int]) -> Any:
-        prepared, state = self.prepare_step(
-            updates, replace(self._round_context, ids=ids, weights=None), self.current_state
-        )
-        self.adopt_state(state)
-        return prepared
+def adapt(rule: Any, step: str, hooks: Collection[str], adapter: Callable[..., Any]) -> None:
+    """Make `adapter` the step of a plugin that defines one of these hooks, and no step of its own."""
+    if plugin_defines(rule, *hooks) and _is_inherited(rule, step):
+        _ADAPTERS.add(adapter)
+        setattr(rule, step, adapter)
+        # Its hooks cannot see the weights, so they are applied as they are for the rule that it extends.
+        rule.takes_weights = next(base for base in rule.__mro__ if base not in plugin_classes(rule)).takes_weights
 
 
-@cache
-def _defines(rule: type, hook: str) -> bool:
-    """Whether the hook is more than the default that every rule, or every pre-aggregator, starts with."""
-    function = getattr(rule, hook, None)
-    return function is not None and function.__module__ not in (f"{__package__}.rule", f"{__package__}.chain")
+def is_adapted(rule: Any) -> bool:
+    return any(getattr(type(rule), step, None) in _ADAPTERS for step in ("take_step", "prepare_step"))
 
 
-@cache
-def may_write(rule: type) -> bool:
-    """Whether this is a plugin with no pure step of its own."""
-    return bool(plugin_classes(rule)) and not plugin_defines(rule, "take_step", "prepare_step")
+def unadapted(rule: type, step: str) -> Any:
+    """The step that the adapter stands in front of."""
+    return next(found for base in rule.__mro__ if (found := vars(base).get(step)) and found not in _ADAPTERS)
 
 
-def watches_on(rule: Any) -> list[Watch]:
-    """One for each plugin in the rule that has no `state` of its own, and so would lose what its attributes hold."""
-    plugins = (part for part in rule.parts if plugin_classes(type(part)))
-    return [Watch(part, part.name) for part in plugins if not plugin_defines(type(part), "state")]
+def _is_inherited(rule: type, step: str) -> bool:
+    return all(vars(base).get(step) in (None, *_ADAPTERS) for base in plugin_classes(rule))
 
 
 @contextmanager
@@ -77,9 +49,15 @@ def undoing(rule: Any, context: RoundContext) -> Iterator[Attributes]:
         replace_attributes(rule, before)
 
 
-def undone(
-    rule: Any, hook: Callable[[Tensor], T], updates: Tensor, context: RoundContext, *, first: bool
-) -> tuple[T, Attributes]:
-    """A hook's result, and the state that it would leave. Only the first link of a chain receives the updates."""
-    with undoing(rule, context) as left:
-        return hook(context.weigh(rule.receive(updates, context.ids)) if first else updates), left
+def idle_hooks(rule: type, *hooks: str) -> dict[str, str]:
+    """Each hook hides those after it, unless it passes the work on to `super()` or is called by them."""
+    for place, hook in enumerate(hooks):
+        if not _is_inherited(rule, hook) and hook not in names_used(rule, own_name=True):
+            return dict.fromkeys(hooks[place + 1 :], f"{hook} is called in its place; keep one of the two")
+    return {}
+
+
+def watches_on(rule: Any) -> list[Watch]:
+    """One for each plugin in the rule that has no `state` of its own, and so would lose what its attributes hold."""
+    plugins = (part for part in rule.parts if plugin_classes(type(part)))
+    return [Watch(part, part.name) for part in plugins if not plugin_defines(type(part), "state")]

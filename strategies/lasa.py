@@ -71,8 +71,8 @@ class LASA(Rule):
         squares, positive, negative = (
             torch.stack([sparse_statistics(updates, floors, layer) for layer in layers], dim=1).cpu().numpy()
         )
-        kept = _ordinary(np.sqrt(squares) * scales, self.magnitude)
-        kept &= _ordinary(quotient(positive - negative, positive + negative), self.direction)
+        kept = ordinary(np.sqrt(squares) * scales, self.magnitude)
+        kept &= ordinary(quotient(positive - negative, positive + negative), self.direction)
         kept[~kept.any(axis=1)] = True
         shares, update = kept / kept.sum(axis=1, keepdims=True), updates.new_empty(width)
         for layer, coefficients in zip(layers, torch.from_numpy(shares * scales).to(updates.device), strict=True):
@@ -80,7 +80,7 @@ class LASA(Rule):
         return Step(update, sizes @ shares / width, state)
 
 
-def _ordinary(values: np.ndarray, deviations: float) -> np.ndarray:
+def ordinary(values: np.ndarray, deviations: float) -> np.ndarray:
     """Which values lie within so many standard deviations of their row's median, give or take rounding."""
-    median = np.median(values, axis=1, keepdims=True)
-    return np.abs(values - median) <= deviations * values.std(axis=1, keepdims=True) + 1e-12 * np.abs(median)
+    median = np.median(values, axis=-1, keepdims=True)
+    return np.abs(values - median) <= deviations * values.std(axis=-1, keepdims=True) + 1e-12 * np.abs(median)

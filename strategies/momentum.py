@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
@@ -9,9 +9,10 @@ from torch import Tensor
 from hedgerow.numerics.columns import LIMIT, require_finite
 from hedgerow.numerics.geometry import row_norms
 from hedgerow.strategies.chain import PreAggregator, Prepared
+from hedgerow.strategies.client_rows import with_rows
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES
-from hedgerow.strategies.state import Remembered, State
+from hedgerow.strategies.state import State
 
 # In median lengths. An update of 1e30 would otherwise take 650 rounds to fade.
 _LONGEST_MEMORY = 10
@@ -48,43 +49,30 @@ class Momentum(PreAggregator):
     rows_per_client = 1
 
     beta: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    momenta = Remembered[dict[int, Tensor]](dict)
 
     def fewest_clients(self, f: int) -> int:
         return 1
 
-    def perceive(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        """The momenta that these updates would give."""
+    def momenta(self, updates: Tensor, ids: Sequence[int], state: State) -> Tensor:
+        """Those that these updates would give."""
         rows = torch.empty_like(updates)
         for row, update, client in zip(rows, updates, ids, strict=True):
             torch.mul(update, 1 - self.beta, out=row)
-            if client in self.momenta:
-                row.add_(self.momenta[client].to(row), alpha=self.beta).clamp_(-LIMIT, LIMIT)
+            if (before := state.get(str(client))) is not None:
+                row.add_(before.to(row), alpha=self.beta).clamp_(-LIMIT, LIMIT)
         return rows
 
-    def disguise(self, wanted: Tensor, client: int) -> None:
+    def invert(self, wanted: Tensor, client: int, state: State) -> None:
         """Turn `wanted`, in place, into the update that makes it this client's momentum."""
-        if client in self.momenta:
-            wanted.sub_(self.momenta[client].to(wanted), alpha=self.beta)
+        if (before := state.get(str(client))) is not None:
+            wanted.sub_(before.to(wanted), alpha=self.beta)
         wanted.div_(1 - self.beta)
-
-    preview, steer = perceive, disguise
 
     def prepare_step(self, updates: Tensor, context: RoundContext, state: State) -> tuple[Prepared, State]:
         require_finite(updates)
-        before, ids = self.in_round(context, state), context.ids
-        rows = before.perceive(updates, ids)
-        # Views would keep a whole matrix alive for one absent client.
-        everyone = len(ids) >= len(before.momenta) and before.momenta.keys() == set(ids)
-        fresh = {client: row if everyone else row.clone() for client, row in zip(ids, rows, strict=True)}
-        lengths = row_norms(rows)
+        rows = self.momenta(updates, context.ids, state)
+        after, lengths = with_rows(state, "", context.ids, rows), row_norms(rows)
         limit = _LONGEST_MEMORY * np.sort(lengths)[(len(lengths) - 1) // 2]
         for place in np.flatnonzero(lengths > limit).tolist():
-            fresh[ids[place]] = (rows[place].double() * (limit / lengths[place])).to(rows)
-        return Prepared(context.weigh(rows)), {"momenta": before.momenta | fresh}
-
-    def state(self) -> dict[str, Tensor]:
-        return {str(client): momentum.clone() for client, momentum in self.momenta.items()}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.momenta = {int(client): momentum for client, momentum in state.items()}
+            after[str(context.ids[place])] = (rows[place].double() * (limit / lengths[place])).to(rows)
+        return Prepared(context.weigh(rows)), after

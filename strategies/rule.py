@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,8 +20,10 @@ from hedgerow.common.spec import Component, Registry
 from hedgerow.numerics.columns import require_finite
 from hedgerow.numerics.geometry import combine, quotient
 from hedgerow.strategies.context import RoundContext
-from hedgerow.strategies.hooks import Attributes, WritingHooks, may_write, undoing, undone
-from hedgerow.strategies.state import State
+from hedgerow.strategies.hooks import Attributes, adapt, idle_hooks, unadapted, undoing
+from hedgerow.strategies.state import State, flattened
+
+_BARE_MATRIX = RoundContext()
 
 
 class Aggregate(NamedTuple):
@@ -35,19 +38,23 @@ class Aggregate(NamedTuple):
         return cls(combine(updates, shares * scales), shares)
 
 
-class Step(NamedTuple):
-    """An aggregate, and the state that the rule will have if the step is accepted."""
+class Step(NamedTuple("Step", [("update", Tensor), ("trust", np.ndarray), ("state", State)])):
+    """The `update` and `trust` of an aggregate, and the `state` that the rule will have if the step is accepted."""
 
-    update: Tensor
-    trust: np.ndarray
-    state: State
+    reasons: Mapping[int, str] = MappingProxyType({})
+    """Why the rule doubts a client, by its id. It is not part of the tuple, so a step unpacks into three."""
+
+    def __new__(cls, update: Tensor, trust: np.ndarray, state: State, reasons: Mapping[int, str] | None = None) -> Self:
+        step = super().__new__(cls, update, trust, state)
+        step.reasons = reasons or {}
+        return step
 
     @property
     def aggregate(self) -> Aggregate:
         return Aggregate(self.update, self.trust)
 
 
-class Rule(Component, WritingHooks):
+class Rule(Component):
     """Turns an (n, d) matrix of updates into one (d,) update. `f` is how many rows may be Byzantine.
 
     Write `reduce` if the matrix is all that the rule needs, and `take_step` if it has a memory or reads the context.
@@ -58,7 +65,7 @@ class Rule(Component, WritingHooks):
     compares_pairs: ClassVar[bool] = True
     follows_clients: ClassVar[bool] = False
     geometric: ClassVar[bool] = False
-    """Whether `trial` sees only lengths and angles, so that a search may run it in a few coordinates."""
+    """Whether it sees only lengths and angles, so that a search may run it in a few coordinates."""
     linear: ClassVar[bool] = False
     """Whether it is the plain weighted mean, which one of n clients moves by 1 / n of its update. Never inherited."""
     robust: ClassVar[bool] = True
@@ -69,15 +76,30 @@ class Rule(Component, WritingHooks):
     """Whether it applies `context.weights` itself. Otherwise its rows come scaled by them."""
     rows_per_client: ClassVar[int] = 0
     """How many vectors of the model's size its state holds for each client, for the check of memory."""
+    trusted_samples: ClassVar[int] = 0
+    """How many samples the server must hold for `context.server`."""
+    needs_every_class: ClassVar[bool] = False
+    """Whether its `trusted_samples` must hold each class of the task."""
     withholds_samples: ClassVar[bool] = False
     """Whether its `trusted_samples` are taken out of the clients' data, and not just copied from it."""
+    _adjustable = ("trusted_samples", "needs_f", "takes_weights")
     _rule_state: ClassVar[Any] = {}
-    _round_context: ClassVar[Any] = RoundContext()
+    _round_context: ClassVar[Any] = _BARE_MATRIX
     _key: ClassVar[Any] = None
     """The whole of the seed that it was made with, which may be a secret. A `seed` parameter has only 32 bits."""
     _calls: ClassVar[int] = 0
 
     f: NonNegativeInt | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        adapt(cls, "take_step", ("reduce", "reduce_named"), _adapted_step)
+
+    @classmethod
+    def _idle_hooks(cls) -> dict[str, str]:
+        idle = dict.fromkeys(("aggregate", "__call__", "receive", "trial"), "a server calls only reduce or take_step")
+        idle |= dict.fromkeys(("prepare", "prepare_step"), "only a PreAggregator prepares rows, so extend that class")
+        return idle | idle_hooks(cls, "take_step", "reduce_named", "reduce")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,22 +108,28 @@ class Rule(Component, WritingHooks):
                 f"{self.name} needs f, the number of Byzantine clients to withstand, as in {self.name}:f=5"
             )
 
-    def reduce(self, updates: Tensor) -> Aggregate:
-        """The rule's formula, on a float32 or float64 matrix with enough rows. It must not write to `updates`."""
-        return self._step_and_keep(updates, range(len(updates)))
-
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
         """The aggregate and the new state. It writes to nothing: not to its arguments, and not to the rule.
 
         The state starts empty. If its values are tensors, it is checkpointed with no more code.
         """
-        rule = self.in_round(context, state)
-        return Step(*rule.reduce(updates), rule.current_state)
+        return Step(*self.reduce(updates), state)
 
-    @property
-    def current_state(self) -> State:
-        # A copy, so that a step that writes to the mapping after all does no harm.
-        return dict(self._rule_state)
+    def reduce(self, updates: Tensor) -> Aggregate:
+        """The rule's formula, on a float32 or float64 matrix with enough rows. It must not write to `updates`."""
+        return self._reduce_by_step(updates, self._round_context.ids)
+
+    def reduce_named(self, updates: Tensor, ids: Sequence[int]) -> Aggregate:
+        """`reduce`, with the client of each row."""
+        return self._reduce_by_step(updates, ids) if type(self).reduce is Rule.reduce else self.reduce(updates)
+
+    def _reduce_by_step(self, updates: Tensor, ids: Sequence[int]) -> Aggregate:
+        """What `super().reduce` means in the subclass of a rule that is written as a step."""
+        if (take_step := unadapted(type(self), "take_step")) is Rule.take_step:
+            raise NotImplementedError(f"{self.name} must define reduce or take_step")
+        step = take_step(self, updates, self._round_context.of_rows(len(updates), ids), dict(self._rule_state))
+        self.adopt_state(step.state)
+        return step.aggregate
 
     def adopt_state(self, state: State) -> None:
         """Accept the step that gave this state."""
@@ -112,44 +140,21 @@ class Rule(Component, WritingHooks):
 
     def state(self) -> dict[str, Tensor]:
         """What the rule remembers between rounds, as tensors."""
-        return {key: value for key, value in self._rule_state.items() if value is not None}
+        return flattened(self._rule_state)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """The inverse of `state`."""
         self.adopt_state(dict(state))
 
-    def in_round(self, context: RoundContext, state: State | None = None) -> Self:
-        """A cheap copy that knows the round's context, and may have another state."""
+    def in_round(self, context: RoundContext) -> Self:
+        """A cheap copy that takes this context whenever it is given none."""
         rule = copy.copy(self)
-        vars(rule).update(_round_context=context, _rule_state=self._rule_state if state is None else state)
+        vars(rule)["_round_context"] = context
         return rule
 
-    def trial(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        """The update that these perceived rows would give, with nothing remembered. Attacks search with this."""
-        if may_write(type(self)):
-            return copy.deepcopy(self, {id(self._round_context): self._round_context}).reduce_named(updates, ids).update
-        return self.take_step(updates, replace(self._round_context, ids=ids), self.current_state).update
-
-    def perceive(self, updates: Tensor, ids: Sequence[int]) -> Tensor:
-        """The rows that the rule would judge these clients by, such as their running averages."""
-        return updates
-
-    def disguise(self, wanted: Tensor, client: int) -> None:
-        """The inverse of `perceive`: turn a row, in place, into the update from this client that is perceived so."""
-
-    def clipping_radius_for(self, lengths: np.ndarray) -> float | None:
-        """The length to which it would clip updates of these lengths, if it says."""
-        return None
-
-    @property
-    def trusted_samples(self) -> int:
-        """How many samples the server must hold for `context.server`."""
-        return 0
-
-    @property
-    def needs_every_class(self) -> bool:
-        """Whether its `trusted_samples` must hold each class of the task."""
-        return False
+    def _remade(self, **changes: Any) -> Self:
+        """A new rule with these parameters, which remembers nothing."""
+        return type(self)(**{name: getattr(self, name) for name in self.parameters()} | changes)
 
     @property
     def parts(self) -> Sequence["Rule"]:
@@ -157,7 +162,7 @@ class Rule(Component, WritingHooks):
         return (self,)
 
     @property
-    def has_plugin(self) -> bool:
+    def _has_plugin(self) -> bool:
         return any(plugin_classes(type(part)) for part in self.parts)
 
     @property
@@ -194,31 +199,24 @@ class Rule(Component, WritingHooks):
         """The step for these updates. Nothing changes until its state is given to `adopt_state`.
 
         `ids` name the clients, by default 0 to n - 1, and break ties the same way whatever the order of the rows.
-        `weights` scale row k by n w_k / sum(w). `context` gives the round, the layers and the server's data.
+        `weights` scale row k by n w_k / sum(w). `context` gives the round, the model and the server's data.
         """
-        if type(self).aggregate is Rule.aggregate:
-            return self._propose(updates, ids, weights, context)
-        # A plugin has wrapped the whole call.
-        known = context or self._round_context
-        with self._drawing(known, updates.device, outer=True), undoing(self, known) as left:
-            return Step(*self.aggregate(updates, ids=ids, weights=weights), left)
-
-    def _propose(self, updates: Tensor, ids: Sequence[int] | None, weights: Any, context: RoundContext | None) -> Step:
         if updates.ndim != 2 or updates.shape[1] == 0:
             raise InputError(f"updates must be a (clients, parameters) matrix, not of shape {tuple(updates.shape)}")
         self.check(len(updates))
         rows = updates.detach() if updates.dtype == torch.float64 else updates.detach().float()
         ids = list(range(len(rows))) if ids is None else [int(client) for client in ids]
+        given = context or self._round_context
         order, scales = _order(ids, len(rows)), None if weights is None else _scales(weights, len(rows))
+        known = replace(given.of_rows(len(rows), ids), weights=scales)
         if order is not None:
-            rows, scales = rows[order], None if scales is None else scales[order]
-        if self.has_plugin:
+            rows, known = rows[order], known.reordered(order)
+        if self._has_plugin:
             # Hedgerow's own rules notice in a pass that they make anyway.
             require_finite(rows)
-        given: RoundContext = self._round_context if context is None else context
         with self._drawing(given, rows.device):
-            known = replace(given, ids=sorted(ids), weights=scales)
-            update, trust, state = step_of(self, rows, known, self.current_state)
+            step = self.take_step(*inputs_for(self, rows, known), dict(self._rule_state))
+        update, trust, state = step
         if tuple(update.shape) != rows.shape[1:] or len(trust) != len(rows):
             raise InputError(
                 f"{self.name} must give an update of shape ({rows.shape[1]},) and a trust for each of {len(rows)} "
@@ -226,24 +224,22 @@ class Rule(Component, WritingHooks):
             )
         if updates.is_floating_point():
             update = update.to(updates.dtype)
-        return Step(update, trust if order is None else trust[np.argsort(order)], state)
+        return Step(update, trust if order is None else trust[np.argsort(order)], state, getattr(step, "reasons", None))
 
-    def _drawing(
-        self, context: RoundContext, device: torch.device, *, outer: bool = False
-    ) -> AbstractContextManager[object]:
+    def _drawing(self, context: RoundContext, device: torch.device) -> AbstractContextManager[object]:
         """Key the global generators for a plugin: by the round, or on a bare matrix by the number of the call."""
-        if self._key is None or not self.has_plugin:
+        if self._key is None or not self._has_plugin:
             return nullcontext()
         number = context.round
-        if context is Rule._round_context:
+        if context is _BARE_MATRIX:
             number = vars(self)["_calls"] = self._calls + 1
-        return globals_seeded(stream(self.key, Purpose.PLUGIN_RULE, outer, number), device)
+        return globals_seeded(stream(self.key, Purpose.PLUGIN_RULE, 0, number), device)
 
     def aggregate(
         self, updates: Tensor, *, ids: Sequence[int] | None = None, weights: Sequence[float] | Tensor | None = None
     ) -> Aggregate:
         """`propose` and `adopt_state` in one: the result, and the trust in each row."""
-        step = self._propose(updates, ids, weights, None)
+        step = self.propose(updates, ids=ids, weights=weights)
         self.adopt_state(step.state)
         return step.aggregate
 
@@ -254,12 +250,17 @@ class Rule(Component, WritingHooks):
         return self.aggregate(updates, ids=ids, weights=weights).update
 
 
-def step_of(rule: Rule, updates: Tensor, context: RoundContext, state: State, *, first: bool = True) -> Step:
-    """A rule's step on rows that are not yet weighted, whichever hooks it is written against."""
-    if may_write(type(rule)):
-        result, left = undone(rule, lambda rows: rule.reduce_named(rows, context.ids), updates, context, first=first)
-        return Step(result[0], result[1], left)
-    return rule.take_step(updates if rule.takes_weights else context.weigh(updates), context, state)
+def inputs_for(rule: Rule, updates: Tensor, context: RoundContext) -> tuple[Tensor, RoundContext]:
+    """The rows and the context as a step takes them: weighted, and for a plugin with a copy of the model."""
+    if context.model is not None and plugin_classes(type(rule)):
+        context = replace(context, model=context.model.to(updates, copy=True))
+    return updates if rule.takes_weights else context.weigh(updates), context
+
+
+def _adapted_step(rule: Rule, updates: Tensor, context: RoundContext, state: State) -> Step:
+    with undoing(rule, context) as left:
+        update, trust = rule.reduce_named(updates, context.ids)
+    return Step(update, trust, left)
 
 
 def _order(ids: list[int], rows: int) -> list[int] | None:

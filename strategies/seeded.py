@@ -1,6 +1,5 @@
-"""The base of rules that draw random numbers."""
+"""What rules need to draw random numbers."""
 
-from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
@@ -10,24 +9,15 @@ from torch import Tensor
 
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.strategies.rule import Rule
-from hedgerow.strategies.state import Remembered
+from hedgerow.strategies.state import State
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class SeededRule(Rule):
-    seed: Seed = 0
-    draws = Remembered(int)
-
-    def next_stream(self) -> np.random.Generator:
-        self.draws += 1
-        return stream(self.key, Purpose.RULE, 0, self.draws)
-
-    def state(self) -> dict[str, Tensor]:
-        return {"draws": torch.tensor([self.draws])}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.draws = int(state["draws"])
+def next_draw(rule: Rule, state: State) -> tuple[np.random.Generator, State]:
+    """A generator for this step, and the state after it."""
+    draws = int(state.get("draws", 0)) + 1
+    return stream(rule.key, Purpose.RULE, 0, draws), {"draws": torch.tensor([draws])}
 
 
 def some_columns(rows: Tensor, count: int, random: np.random.Generator) -> Tensor:

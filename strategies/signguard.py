@@ -8,12 +8,14 @@ from torch import Tensor
 
 from hedgerow.numerics.geometry import clipping_factors, row_norms
 from hedgerow.numerics.mean_shift import largest_cluster, largest_cluster_from_grid
-from hedgerow.strategies.rule import RULES, Aggregate
-from hedgerow.strategies.seeded import SeededRule, some_columns
+from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
+from hedgerow.strategies.seeded import Seed, next_draw, some_columns
+from hedgerow.strategies.state import State
 
 
 @RULES.register("signguard")
-class SignGuard(SeededRule):
+class SignGuard(Rule):
     r"""The clipped mean of the updates whose length and whose shares of signs are both ordinary.
 
     $$\frac{1}{|S|} \sum_{k \in S} x_k \min\Big(1, \frac{M}{\|x_k\|}\Big), \qquad M = \operatorname{median}_k \|x_k\|$$
@@ -40,28 +42,31 @@ class SignGuard(SeededRule):
 
     mechanisms = ("mean", "clipping", "sign statistics")
 
+    seed: Seed = 0
     lower: Annotated[float, Field(ge=0, le=1)] = 0.1
     upper: Annotated[float, Field(ge=1)] = 3.0
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     authors_code: bool = False
 
-    def reduce(self, updates: Tensor) -> Aggregate:
+    def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        random, state = next_draw(self, state)
         lengths = row_norms(updates)
         radius = median = float(np.median(lengths))
         if self.authors_code:
-            kept = (self.lower * median < lengths) & (lengths < self.upper * median) & self._usual_in_a_run(updates)
+            kept = (self.lower * median < lengths) & (lengths < self.upper * median)
+            kept &= self._usual_in_a_run(updates, random)
             radius = float(np.sort(lengths)[(len(lengths) - 1) // 2])
         else:
-            kept = (self.lower * median <= lengths) & (lengths <= self.upper * median) & self._usual(updates)
-        return Aggregate.mean_of(updates, kept, clipping_factors(lengths, radius))
+            kept = (self.lower * median <= lengths) & (lengths <= self.upper * median) & self._usual(updates, random)
+        return Step(*Aggregate.mean_of(updates, kept, clipping_factors(lengths, radius)), state)
 
-    def _usual(self, updates: Tensor) -> np.ndarray:
-        counts = _sign_counts(some_columns(updates, math.ceil(self.fraction * updates.shape[1]), self.next_stream()))
+    def _usual(self, updates: Tensor, random: np.random.Generator) -> np.ndarray:
+        counts = _sign_counts(some_columns(updates, math.ceil(self.fraction * updates.shape[1]), random))
         return largest_cluster(counts / counts.max(axis=0).clip(1))
 
-    def _usual_in_a_run(self, updates: Tensor) -> np.ndarray:
+    def _usual_in_a_run(self, updates: Tensor, random: np.random.Generator) -> np.ndarray:
         width = max(int(self.fraction * updates.shape[1]), 1)
-        start = int(self.next_stream().integers(max(updates.shape[1] - width, 1)))
+        start = int(random.integers(max(updates.shape[1] - width, 1)))
         counts = _sign_counts(updates[:, start : start + width])
         return largest_cluster_from_grid(counts / counts.max(axis=0).clip(1))
 

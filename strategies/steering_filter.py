@@ -16,7 +16,7 @@ from hedgerow.strategies.groups import excess
 from hedgerow.strategies.ledger import Ledger
 from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
 from hedgerow.strategies.seeded import Seed
-from hedgerow.strategies.state import Remembered, State, entries_under, prefixed
+from hedgerow.strategies.state import State
 
 # How much of its past each running sum keeps in a round.
 MOVEMENT_MEMORIES = np.array([0.9, 0.99, 0.999])
@@ -66,28 +66,23 @@ class SteeringFilter(Rule):
     follows_clients = True
 
     seed: Seed = 0
-    movements = Remembered[Tensor | None](lambda: None)
-    rounds = Remembered(Ledger)
-    records = Remembered(Ledger)
-    debts = Remembered(Ledger)
-    habits = Remembered(Ledger)
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        before, ids, f = self.in_round(context, state), context.ids, self.f or 0
-        movements, lengths = before._movements_for(updates), row_norms(updates)
+        ids, f, before = context.ids, self.f or 0, {name: Ledger.under(name, state) for name in _LEDGERS}
+        movements, lengths = self._movements_for(updates, state), row_norms(updates)
         radius = arc_radius(lengths, f)
         # These clip each update to the radius, and make the radius the unit of length.
         scales = quotient(np.ones(len(ids)), np.maximum(lengths, radius))[:, None]
         directions = torch.nn.functional.normalize(movements, eps=1e-300).to(updates.dtype)
         sketches = scales * self._sketch(updates)
-        habits = before.habits.read(ids, np.broadcast_to(sketches.mean(axis=0), sketches.shape))
+        habits = before["habits"].read(ids, np.broadcast_to(sketches.mean(axis=0), sketches.shape))
         changes = _unit(sketches - habits)
         likeness = changes @ changes.T
         pulls, responses = scales * _products(updates, directions), changes @ _unit(self._sketch(directions)).T
         readings = np.column_stack([pulls, responses, np.median(likeness, axis=1)])
 
-        rounds, memories = before.rounds.read(ids, np.zeros((len(ids), 1))) + 1, RECORD_MEMORIES[:, None]
-        earlier = before.records.read(ids, np.zeros((len(ids), len(memories), readings.shape[1])))
+        rounds, memories = before["rounds"].read(ids, np.zeros((len(ids), 1))) + 1, RECORD_MEMORIES[:, None]
+        earlier = before["records"].read(ids, np.zeros((len(ids), len(memories), readings.shape[1])))
         records = memories * earlier + (readings - np.median(readings, axis=0))[:, None]
         averages = records * (1 - memories) / (1 - memories ** rounds[:, None])
         # By sums alone an old client would stand out among new ones, and by averages alone a new one among old ones.
@@ -95,7 +90,7 @@ class SteeringFilter(Rule):
         above, below = (np.log(side.max(axis=1)) for side in sides)
         holding_back, below = np.hsplit(below, [len(MOVEMENT_MEMORIES)])
         charges = np.hstack([above, below]).max(axis=1)
-        debts = DEBT_MEMORY * before.debts.read(ids, np.zeros(len(ids))) + (1 - DEBT_MEMORY) * charges
+        debts = DEBT_MEMORY * before["debts"].read(ids, np.zeros(len(ids))) + (1 - DEBT_MEMORY) * charges
 
         mild = np.minimum(INSTANT_POWER * holding_back.max(axis=1), math.log(HOLDING_BACK_COSTS))
         penalties = np.maximum(INSTANT_POWER * charges, mild) + LASTING_POWER * debts + np.log(_copies(likeness, f))
@@ -104,32 +99,24 @@ class SteeringFilter(Rule):
         result = Aggregate.mean_of(updates, weights, clipping_factors(lengths, radius))
         habits = habits + np.maximum(1 - HABIT_MEMORY, 1 / rounds) * (sketches - habits)
         rows = zip(_LEDGERS, (rounds, records, debts, habits), strict=True)
-        after = {name: getattr(before, name).written(ids, values) for name, values in rows}
+        after = {name: before[name].written(ids, values) for name, values in rows}
         kept = to_device(MOVEMENT_MEMORIES[:, None], updates.device)
         return Step(*result, after | {"movements": torch.addcmul(result.update.double(), kept, movements)})
 
-    def _movements_for(self, updates: Tensor) -> Tensor:
-        if self.movements is None:
+    def _movements_for(self, updates: Tensor, state: State) -> Tensor:
+        if "movements" not in state:
             return updates.new_zeros(len(MOVEMENT_MEMORIES), updates.shape[1], dtype=torch.float64)
-        if (known := self.movements.shape[1]) != updates.shape[1]:
+        if (known := state["movements"].shape[1]) != updates.shape[1]:
             raise InputError(f"{self.name} remembers updates of {known} values, but got {updates.shape[1]}")
-        return self.movements.to(updates.device)
+        return state["movements"].to(updates.device)
 
     def _sketch(self, rows: Tensor) -> np.ndarray:
         return sketch(rows, SKETCH_WIDTH, stream(self.key, Purpose.RULE))
 
-    def state(self) -> dict[str, Tensor]:
-        state = {} if self.movements is None else {"movements": self.movements}
-        for name in _LEDGERS if state else ():
-            state |= prefixed(f"{name}.", getattr(self, name).state())
-        return state
-
     def restore(self, state: Mapping[str, Tensor]) -> None:
         if "travelled" in state:
             raise InputError("this state is from the earlier `recommended`; to go on from it, use the rule five-debts")
-        self.adopt_state({"movements": state.get("movements")})
-        for name in _LEDGERS if state else ():
-            getattr(self, name).restore(entries_under(f"{name}.", state))
+        super().restore(state)
 
 
 RULES["recommended"] = SteeringFilter

@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from hedgerow.common.errors import InputError
+from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import Rule
 
 
@@ -33,9 +34,9 @@ class Trusting(Rule):
     def reference(self, update: Tensor | None) -> None:
         self._reference = update
 
-    def reference_for(self, updates: Tensor) -> Tensor:
+    def reference_for(self, updates: Tensor, context: RoundContext) -> Tensor:
         """In float64, on the updates' device. It is zero if the server's own training has diverged."""
-        reference = self.reference
+        reference = context.server.update() if context.server else self.reference
         if reference is None or tuple(reference.shape) != updates.shape[1:]:
             raise InputError(f"{self.name} needs the server's own update of {updates.shape[1]} values, as `reference`")
         own = torch.as_tensor(reference).to(updates.device, torch.float64)

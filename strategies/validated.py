@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +13,7 @@ from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.groups import excess
 from hedgerow.strategies.ledger import Ledger
 from hedgerow.strategies.rule import RULES, Step
-from hedgerow.strategies.state import State, entries_under, prefixed
+from hedgerow.strategies.state import State
 from hedgerow.strategies.trusting import Trusting
 
 # The least share of a running average that the newest round has.
@@ -65,8 +65,8 @@ class Validated(Trusting):
     samples: PositiveInt = 200
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        f, ledger, rounds = self.f or 0, state.get("ledger") or Ledger(), int(state.get("rounds", 0)) + 1
-        own = _unit(self.in_round(context).reference_for(updates))
+        f, ledger, rounds = self.f or 0, Ledger.under("ledger", state), int(state.get("rounds", 0)) + 1
+        own = _unit(self.reference_for(updates, context))
         trusted, recent, long = self._paths(updates, state)
         trusted = trusted.lerp(own.to(trusted), float(_rate(_RECENT_RATE, rounds)))
         (lengths, now), (_, descent) = (norms_and_products(updates, way) for way in (own, _unit(trusted)))
@@ -105,17 +105,6 @@ class Validated(Trusting):
         if paths.shape[1] != updates.shape[1]:
             raise InputError(f"{self.name} remembers a model of {paths.shape[1]} values, but got {updates.shape[1]}")
         return paths
-
-    def state(self) -> dict[str, Tensor]:
-        state = dict(self.current_state)
-        return prefixed("ledger.", state.pop("ledger").state()) | state if state else {}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        if state:
-            (ledger := Ledger()).restore(entries_under("ledger.", state))
-            self.adopt_state({"rounds": state["rounds"], "paths": state["paths"], "ledger": ledger})
-        else:
-            self.adopt_state({})
 
 
 def _progress(updates: Tensor, paths: Sequence[Tensor], context: RoundContext) -> np.ndarray:

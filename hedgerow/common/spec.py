@@ -1,17 +1,22 @@
 """Named, validated components, built from specs such as `krum:f=3`."""
 
 import dataclasses
+import inspect
+import pkgutil
 import re
 import typing
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import dataclass_transform
 
+from .attributes import plugin_classes
 from .errors import InputError, excerpt, unknown
 from .limits import MAX_SPEC_LENGTH, within_limits
+from .mistakes import refuse_idle_hooks, refuse_taken_names
 from .user_code import load_installed_plugins
 
 
@@ -20,8 +25,14 @@ class Component:
     """A rule, attack, data set or partition. Its annotated attributes are its parameters."""
 
     name: ClassVar[str] = ""
+    _adjustable: ClassVar[tuple[str, ...]] = ()
+    """Attributes that a plugin may turn into parameters of its own."""
 
     def __init_subclass__(cls) -> None:
+        if cls in plugin_classes(cls):
+            own = [key for key, hint in inspect.get_annotations(cls).items() if "ClassVar" not in str(hint)]
+            inherited = (key for base in cls.__bases__ if issubclass(base, Component) for key in base.parameters())
+            refuse_taken_names(cls, own, {*inherited, *cls._adjustable})
         dataclasses.dataclass(cls, kw_only=True, eq=False)
         cls.name = cls.__name__
 
@@ -39,13 +50,27 @@ class Component:
     @classmethod
     def parameters(cls) -> dict[str, Any]:
         """Each parameter's default, by attribute name."""
-        return {field.name: field.default for field in dataclasses.fields(typing.cast(Any, cls)) if field.init}
+        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        return {field.name: field.default for field in fields if field.init}
+
+    @classmethod
+    def _idle_hooks(cls) -> dict[str, str]:
+        """Hooks that Hedgerow would never call on this class, each with the reason and the way out."""
+        return {}
 
 
 @cache
 def _validators(component: type[Component]) -> dict[str, TypeAdapter[Any]]:
+    """A class is checked here, on first use, since a base's helper may be called only by its subclasses."""
+    refuse_idle_hooks(component, component.parameters(), component._idle_hooks())
     hints = typing.get_type_hints(component, include_extras=True)
     return {key: TypeAdapter(hints[key], config=ConfigDict(allow_inf_nan=False)) for key in component.parameters()}
+
+
+def import_folder(package: str) -> None:
+    """Import each module of a package, so that the components in it register themselves."""
+    for module in pkgutil.iter_modules(import_module(package).__path__):
+        import_module(f"{package}.{module.name}")
 
 
 def parse_spec(spec: str) -> tuple[str, dict[str, str]]:

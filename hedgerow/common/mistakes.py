@@ -1,0 +1,61 @@
+"""Mistakes in a plugin's class that would otherwise pass in silence."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
+from types import CodeType
+
+from .attributes import plugin_classes
+from .errors import InputError
+
+# "reduse" is this much like "reduce", and "stats" is less like "state".
+_LIKENESS = 0.82
+
+
+def refuse_taken_names(plugin: type, parameters: Collection[str], allowed: Collection[str]) -> None:
+    """A parameter may not have a name that one of Hedgerow's base classes uses for something else."""
+    for name in sorted(_inherited(plugin).intersection(parameters).difference(allowed)):
+        raise InputError(
+            f"{plugin.__name__} cannot have a parameter called {name}, because Hedgerow uses that name itself; "
+            f"rename it, or leave out its annotation if you mean to set Hedgerow's {name}"
+        )
+
+
+def refuse_idle_hooks(plugin: type, parameters: Collection[str], idle: Mapping[str, str]) -> None:
+    """Refuse what looks like a hook, but is used by neither Hedgerow nor the plugin. `idle` gives known reasons."""
+    defined = {name for base in plugin_classes(plugin) for name in vars(base)}
+    inherited = _inherited(plugin)
+    hooks = [name for name in inherited.union(idle) - defined if not name.startswith("_")]
+    for name in sorted(defined - names_used(plugin) - set(parameters)):
+        if name in idle:
+            raise InputError(f"{plugin.__name__}.{name} would never be called: {idle[name]}")
+        if name not in inherited and not name.startswith("_"):
+            for meant in get_close_matches(name.lower(), hooks, 1, _LIKENESS):
+                raise InputError(
+                    f"{plugin.__name__}.{name} would never be used; did you mean {meant}? "
+                    "If it is your own, start its name with an underscore"
+                )
+
+
+def names_used(plugin: type, own_name: bool = False) -> set[str]:
+    """The names that a plugin's methods mention. `own_name` counts a method's own too, as in a call to `super`."""
+    used = set()
+    for name, member in (item for base in plugin_classes(plugin) for item in vars(base).items()):
+        function = getattr(member, "fget", None) or getattr(member, "func", member)
+        # Hedgerow may have put an adapter among them.
+        if callable(function) and not str(getattr(function, "__module__", "")).startswith("hedgerow."):
+            code = getattr(inspect.unwrap(function), "__code__", None)
+            used |= {each for each in _names_in(code) if own_name or each != name} if code else set()
+    return used
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+def _inherited(plugin: type) -> set[str]:
+    bases = set(plugin.__mro__).difference(plugin_classes(plugin))
+    return {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
