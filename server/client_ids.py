@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from hedgerow.common import protocol
 from hedgerow.common.errors import excerpt
-from hedgerow.flower.screening import Answer
+from hedgerow.flower.messages import Answer
 from hedgerow.server.relay import RelayGrid, exchange, query
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from hedgerow.common import protocol
 from hedgerow.common.tensors import pack
 from hedgerow.experiment.plan import Plan
-from hedgerow.flower.screening import Answer
+from hedgerow.flower.messages import Answer
 from hedgerow.server.pieces import pieces
 from hedgerow.server.relay import RelayGrid, exchange, query
 from hedgerow.server.requests import settings_text

@@ -8,22 +8,23 @@ from collections.abc import Callable, Collection
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
+from hedgerow.aggregation.screener import Screener
 from hedgerow.aggregation.tolerance import fewest_replies, majority
 from hedgerow.aggregation.updates import Updates
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError, excerpt, listing
-from hedgerow.flower.screening import Answer, read_each, read_metrics
+from hedgerow.flower.messages import Answer
+from hedgerow.flower.replies import content_of
 from hedgerow.models.state import Values
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.server import stragglers
 from hedgerow.server.constants import ConstantsGrid
 from hedgerow.server.loop import RoundLoop
 from hedgerow.server.relay import RelayGrid, query
-from hedgerow.server.requests import briefing, extended, request, screen_updates
+from hedgerow.server.requests import briefing, extended, read_report, request, screen_updates
 from hedgerow.server.rounds import Assignment
 from hedgerow.server.site_scores import Report
 from hedgerow.server.wiretap import Wiretap
-from hedgerow.tasks import Sites
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +48,13 @@ class GridFederation:
         self.expected = self.everyone if expected is None else expected
         self.timeout = config.round_timeout
         self.stragglers = stragglers.Stragglers(self.timeout)
-        self.own_tables = isinstance(self.plan.dataset, Sites)
         self._greeted: set[int] = set()
         self._failures: dict[int, str] = {}
         self._transport, self._seen, self._waiting = grid, set[int](), True
 
     def prepare(self) -> None:
         wanted = max(len(self.expected), self.fewest_replies)
-        if self.own_tables:
+        if self.plan.dataset.is_schema:
             # Each site hears at once whether its table fits.
             present = self._wait_for(wanted, self._greet_sites)
         else:
@@ -95,13 +95,11 @@ class GridFederation:
         present = self._wait_for(self.fewest_replies, self._present) & set(assignment.clients)
         resting = self.stragglers.resting(present, self.fewest_replies)
         asked, wiretap = sorted(present - resting), Wiretap(self.grid, self.plan, assignment)
-        if self.own_tables:
+        if self.plan.dataset.is_schema:
             holds_out = assignment.round <= (self.plan.config.hold_out_rounds or math.inf)
             wiretap.request = extended(wiretap.request, {protocol.HOLD_OUT: holds_out})
         self.plan.adversary.direct(wiretap, assignment.round, asked, assignment.rule, assignment.values.weights)
-        updates = screen_updates(
-            self._noted(asked, wiretap.answers), self.plan, assignment.values.weights, consume=True
-        )
+        updates = screen_updates(self._noted(asked, wiretap.answers), self.plan, assignment, consume=True)
         updates.dropped |= dict.fromkeys({*assignment.clients} - present, "not connected")
         updates.dropped |= dict.fromkeys(resting, stragglers.REASON)
         # One that could not train at first may have come back mended.
@@ -111,15 +109,15 @@ class GridFederation:
     def evaluate(self, round_number: int, values: Values) -> dict[int, Report]:
         present = self._present()
         asked = sorted(present - self.stragglers.resting(present, self.fewest_replies))
-        requests = dict.fromkeys(asked, request(self.plan, round_number, values))
-        answers = self._noted(asked, self.grid.exchange(protocol.EVALUATE, requests, self.timeout))
-        reports, _ = read_each(answers, read_metrics)
-        if len(reports) < self.fewest_replies and round_number == self.plan.config.rounds:
-            # No later evaluation can make up for this one, so a passing fault gets a second chance.
-            again = {client: requests[client] for client in asked if answers[client] and client not in reports}
-            answers = self._noted(again, self.grid.exchange(protocol.EVALUATE, again, self.timeout))
-            reports |= read_each(answers, read_metrics)[0]
-        return reports if len(reports) >= self.fewest_replies else {}
+        question, reports = request(self.plan, round_number, values), {}
+        # No later evaluation can make up for the last one, so a passing fault there gets a second chance.
+        for _ in range(2 if round_number == self.plan.config.rounds else 1):
+            answers = self.grid.exchange(protocol.EVALUATE, dict.fromkeys(asked, question), self.timeout)
+            reports |= Screener(self._noted(asked, answers)).read(content_of).read(read_report).kept
+            if len(reports) >= self.fewest_replies:
+                return reports
+            asked = sorted(answers.keys() - reports.keys())
+        return {}
 
     def presence(self) -> Presence:
         presence = self._transport.presence() if isinstance(self._transport, RelayGrid) else None
@@ -128,10 +126,10 @@ class GridFederation:
         presence.waiting, presence.unready = self._waiting, dict(self._failures)
         return presence
 
-    def _noted(self, asked: Collection[int], answers: dict[int, Answer]) -> dict[int, list[Answer]]:
-        """Each client's answers, which are one or none. Those with none are noted as late."""
+    def _noted(self, asked: Collection[int], answers: dict[int, Answer]) -> dict[int, Answer | None]:
+        """Each client's answer. Those with none are noted as late."""
         self.stragglers.note(client for client in asked if client not in answers)
-        return {client: [answers[client]] if client in answers else [] for client in asked}
+        return {client: answers.get(client) for client in asked}
 
     def _wait_for(self, wanted: int, arrived: Callable[[], set[int]]) -> set[int]:
         """Wait for `wanted` clients. At the deadline, go on if there are enough for a round."""

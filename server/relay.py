@@ -6,8 +6,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from hedgerow.common import protocol
-from hedgerow.flower.messages import new_message, number
-from hedgerow.flower.screening import Answer, match_replies
+from hedgerow.flower.messages import Answer, answer_in, match_replies, new_message, number
 from hedgerow.flower.versions import require_server
 from hedgerow.runs.heartbeat import Presence
 
@@ -69,7 +68,7 @@ def exchange(grid: Grid, kind: str, requests: Mapping[int, RecordDict], timeout:
         return grid.exchange(kind, requests, timeout)
     messages = [new_message(content, node, kind, timeout) for node, content in requests.items()]
     replies = match_replies(messages, grid.send_and_receive(messages, timeout=timeout) if messages else [])
-    return {node: answers[0] for node, answers in replies.items() if len(answers) == 1}
+    return {node: answer_in(own[0]) for node, own in sorted(replies.items()) if len(own) == 1}
 
 
 def query(config: Mapping[str, str | int | bytes] | None = None) -> RecordDict:

@@ -1,25 +1,35 @@
 """What the server sends a networked client, and how it reads the update that comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
+from hedgerow.aggregation.form import Form, Reply
+from hedgerow.aggregation.origin import Origin
+from hedgerow.aggregation.screener import Screener, sample_count, screen
+from hedgerow.aggregation.stages import Malformed
 from hedgerow.aggregation.updates import Updates
-from hedgerow.algorithms import make_algorithm
 from hedgerow.common import protocol
 from hedgerow.common.errors import excerpt
 from hedgerow.common.tensors import pack, unpack, vector_of
 from hedgerow.experiment.plan import Plan
 from hedgerow.experiment.trusted_rows import ClientSettings
-from hedgerow.flower.screening import Answer, screen
+from hedgerow.flower.messages import Answer
+from hedgerow.flower.metrics import is_finite
+from hedgerow.flower.replies import content_of, metrics_of, read_content, records_in
 from hedgerow.models.state import Values
+from hedgerow.server.rounds import Assignment
+from hedgerow.server.site_scores import Report
 
 # Room beside the numbers for each array's name and header, and for the reply's metrics.
 _ARRAY_OVERHEAD = 256
 _REPLY_OVERHEAD = 4096
 # What an attacker may hand back of an attack's memory: this many vectors of the model's size, and a mebibyte.
 _ATTACK_VECTORS = 16
+# The user's own metrics may add 256 numbers to the usual scores, each with a name of up to 160 characters.
+_MOST_METRICS, _METRIC_BYTES = 300, 200
 
 
 def settings_text(plan: Plan) -> str:
@@ -55,47 +65,72 @@ def extended(request: RecordDict, extra: Mapping[str, bytes | int]) -> RecordDic
 def largest_reply(plan: Plan) -> int:
     """In bytes."""
     layout, watched = plan.layout, plan.state.watched
-    size = 4 * layout.size + _ARRAY_OVERHEAD * len(layout.slots) + _REPLY_OVERHEAD
+    size = plan.stages.update_bytes + _ARRAY_OVERHEAD * len(layout.slots) + _REPLY_OVERHEAD
     size += sum(tensor.nbytes + len(key) + _ARRAY_OVERHEAD for key, tensor in watched.items())
-    size += 4 * layout.trained * make_algorithm(plan.config.algorithm).remembers_clients
+    size += 4 * plan.stages.memory_size + _MOST_METRICS * _METRIC_BYTES * bool(plan.config.metrics)
     return size + (4 * layout.size * _ATTACK_VECTORS + 2**20 if plan.attack and plan.attack.takes_turns else 0)
 
 
 def attachment(answer: Answer | None, key: str) -> object:
-    return answer.config_records.get(protocol.CONFIG, {}).get(key) if isinstance(answer, RecordDict) else None
+    config = answer.get(protocol.CONFIG) if isinstance(answer, RecordDict) else None
+    return config.get(key) if isinstance(config, ConfigRecord) else None
 
 
 def screen_updates(
-    answers: Mapping[int, Sequence[Answer]], plan: Plan, weights: Tensor, *, consume: bool = False
+    answers: Mapping[int, Answer | None], plan: Plan, assignment: Assignment, *, consume: bool = False
 ) -> Updates:
-    """The well-formed replies, with their statistics and memories, on the plan's device."""
-    layout = plan.layout.on_the_wire
-    updates, malformed = screen(answers, layout.arrays(weights), layout, consume=consume), {}
-    updates.matrix = updates.matrix.to(plan.device)
-    remembers = make_algorithm(plan.config.algorithm).remembers_clients
-    for client in updates.ids:
-        statistics, memory = (attachment(answers[client][0], key) for key in (protocol.STATISTICS, protocol.MEMORY))
-        try:
-            if statistics is not None:
-                updates.statistics[client] = _statistics(statistics, plan)
-            if remembers:
-                updates.memories[client] = _memory(memory, plan)
-        except ValueError as error:
-            malformed[client] = str(error)
-    return updates.without(malformed)
+    """The well-formed answers to an assignment, with their statistics and memories, on the plan's device.
+
+    `consume` takes the updates out of the answers, so that each is freed as its row is written.
+    """
+
+    def read(content: RecordDict) -> Reply:
+        if plan.stages.encodes:
+            samples, _ = read_report(content)
+            reply = Reply({}, samples, payload=attachment(content, protocol.PAYLOAD))
+        else:
+            reply = read_content(content)
+        if consume:
+            records_in(content, ConfigRecord).get(protocol.CONFIG, {}).pop(protocol.PAYLOAD, None)
+            for record in records_in(content, ArrayRecord).values():
+                record.clear()
+        return reply
+
+    contents = Screener(answers).read(content_of)
+    replies, reports = contents.read(read), contents.read(read_report)
+    statistics = contents.read(lambda content: _statistics(content, plan))
+    memories = contents.read(lambda content: _memory(content, plan)).kept if plan.stages.memory_size else {}
+    layout, version, weights = plan.layout.on_the_wire, assignment.round, assignment.values.weights
+    model = layout.arrays(weights)
+    origins = {version: Origin(Form.of_model(model), model, layout)}
+    decode = partial(plan.decode, weights=weights) if plan.stages.encodes else None
+    updates = screen(replies, origins, dict.fromkeys(answers, version), decode)
+    updates.matrix, updates.memories = updates.matrix.to(plan.device), memories
+    updates.metrics = {client: metrics for client, (_, metrics) in reports.kept.items()}
+    updates.statistics = {client: own for client, own in statistics.kept.items() if own}
+    return updates
 
 
-def _statistics(content: object, plan: Plan) -> dict[str, Tensor]:
+def read_report(content: RecordDict) -> Report:
+    """The claimed sample count, if any, and the finite scalar metrics."""
+    claims = metrics_of(content)
+    samples = sample_count(claims.pop(protocol.SAMPLES, None), whole=True)
+    scalars = [(key, float(value)) for key, value in claims.items() if not isinstance(value, list) and is_finite(value)]
+    return None if samples is None else int(samples), dict(scalars[:_MOST_METRICS])
+
+
+def _statistics(content: RecordDict, plan: Plan) -> dict[str, Tensor]:
+    packed = attachment(content, protocol.STATISTICS)
     try:
-        statistics = unpack(content, plan.device)
+        statistics = {} if packed is None else unpack(packed, plan.device)
     except ValueError as error:
-        raise ValueError(f"its statistics are unreadable: {error}") from None
+        raise Malformed(f"its statistics are unreadable: {error}") from None
     if (misfit := plan.state.misfit(statistics)) is not None:
-        raise ValueError(f"its statistic {excerpt(misfit, 40)!r} does not fit the model")
+        raise Malformed(f"its statistic {excerpt(misfit, 40)!r} does not fit the model")
     return statistics
 
 
-def _memory(content: object, plan: Plan) -> Tensor:
-    if (memory := vector_of(content, plan.layout.trained, plan.device)) is None:
-        raise ValueError("its memory for the algorithm is missing or of another size")
+def _memory(content: RecordDict, plan: Plan) -> Tensor:
+    if (memory := vector_of(attachment(content, protocol.MEMORY), plan.stages.memory_size, plan.device)) is None:
+        raise Malformed("its memory for the algorithm is missing or of another size")
     return memory

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hedgerow.aggregation.statistics import median_statistics
 from hedgerow.aggregation.step import Stepper
-from hedgerow.aggregation.updates import NOT_FINITE, Updates
+from hedgerow.aggregation.updates import Updates
 from hedgerow.algorithms import Algorithm
 from hedgerow.algorithms.solver import Abandonable, Played, Solver, stepped
 from hedgerow.common.attributes import Watch
@@ -34,11 +34,12 @@ class Assignment:
     """What one round asks of its clients."""
 
     round: int
+    """Also the version of the model in `values`."""
     clients: Sequence[int]
     values: Values
     rate: float
     memories: Mapping[int, Tensor]
-    """The algorithm's, for each client that has one."""
+    """The algorithm's and the stages', for each client that has one."""
     broadcast: Tensor | None
     rule: Rule
     """For the adversary, who knows the defence."""
@@ -80,7 +81,8 @@ class FederatedRounds(Solver):
             with self._draws(1, number):
                 broadcast = self._broadcast()
             server = self.trusted and self.trusted.in_round(number, self.values, self.memories, broadcast)
-            context = RoundContext(round=number, layers=plan.layout.layers, server=server)
+            model = self.values.weights[: plan.layout.trained]
+            context = RoundContext(round=number, layers=plan.layout.layers, model=model, server=server)
             work = config.rate(number), self.memories, broadcast, plan.rule.in_round(context)
             updates = federation.gather(Assignment(number, clients, self.values, *work))
         played = Played(clients, attackers=plan.adversary.attacking(number, clients))
@@ -88,7 +90,6 @@ class FederatedRounds(Solver):
             matrix = cosines(gram(usable.matrix)).round(4).tolist()
             played.extras["cosines"] = {"clients": usable.ids, "matrix": matrix}
         plan.adversary.disguise(number, updates.ids, updates.matrix, plan.rule)
-        updates = updates.without({c: NOT_FINITE for c, own in updates.memories.items() if not own.isfinite().all()})
         with self._draws(0, number):
             outcome = self.stepper.step(updates, self.values.weights, plan.layout.trained, rate, context)
         played.outcome = outcome
@@ -106,7 +107,9 @@ class FederatedRounds(Solver):
     def _broadcast(self) -> Tensor | None:
         if not self.algorithm.broadcasts:
             return None
-        memories = [own for client, own in sorted(self.memories.items()) if client < self.plan.config.clients]
+        clients, trained = self.plan.config.clients, self.plan.layout.trained
+        # The stages keep their memories after the algorithm's.
+        memories = [own[:trained] for client, own in sorted(self.memories.items()) if client < clients]
         return self.algorithm.broadcast(memories, self.plan) if memories else None
 
     def state(self) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """One round on tensors: from the clients' updates to the change in the model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from hedgerow.strategies.rule import Rule
 from hedgerow.strategies.state import State, entries_under, prefixed
 
 from .tolerance import fewest_replies
-from .updates import Updates
+from .updates import NOT_FINITE, Updates
 
 Optimiser = Callable[[Tensor, Mapping[str, Tensor]], tuple[Tensor, Mapping[str, Tensor]]]
 """The aggregate and the old state give the direction of the server's step and the new state."""
@@ -39,6 +39,10 @@ class Outcome:
     skipped: str | None = None
     trust: dict[int, float] = field(default_factory=dict)
     dropped: dict[int, str] = field(default_factory=dict)
+    reasons: dict[int, str] = field(default_factory=dict)
+    """Why the rule doubts a client, if it says."""
+    overruled: dict[str, list[int]] = field(default_factory=dict)
+    """In a Flower app, each array that stayed as it was because at most f nodes changed it, with those nodes."""
     metrics: dict[str, float] = field(default_factory=dict)
     statistics: dict[str, Tensor] = field(default_factory=dict)
     """New values of the buffers outside the vector."""
@@ -91,18 +95,22 @@ class Stepper:
         the median change, which stays within the honest range.
         """
         updates = updates.finite()
+        updates = updates.without({c: NOT_FINITE for c, own in updates.memories.items() if not own.isfinite().all()})
         if self.weighted:
             updates = updates.without({c: "it gave no sample count" for c in updates.ids if c not in updates.samples})
         metrics = median_metrics([updates.metrics.get(client, {}) for client in updates.ids])
         outcome = Outcome(dropped=dict(sorted(updates.dropped.items())), metrics=metrics)
-        try:
-            self._check_count(len(updates.ids))
-        except InputError as shortage:
-            outcome.skipped = str(shortage)
-            return outcome
-        direction, trust, state = self.rule.propose(
-            updates.matrix[:, :trained], ids=updates.ids, weights=self._capped_samples(updates), context=context
+        if shortage := self.shortage(len(updates.ids)):
+            return replace(outcome, skipped=shortage)
+        context = context or RoundContext()
+        versions = updates.versions or [context.round] * len(updates.ids)
+        step = self.rule.propose(
+            updates.matrix[:, :trained],
+            ids=updates.ids,
+            weights=self.capped([updates.samples[client] for client in updates.ids]) if self.weighted else None,
+            context=replace(context, model=weights[:trained], versions=versions, samples=updates.samples),
         )
+        direction, trust, state = step
         if self._velocity is not None:
             direction = direction + self.server_momentum * self._velocity.to(direction)
         velocity = direction if self.server_momentum else None
@@ -110,7 +118,7 @@ class Stepper:
         change = direction * rate
         if trained < len(weights):
             change = torch.cat([change, middle_mean(updates.matrix[:, trained:], (len(updates.ids) - 1) // 2)])
-        outcome.trust = dict(zip(updates.ids, trust.tolist(), strict=True))
+        outcome.trust, outcome.reasons = dict(zip(updates.ids, trust.tolist(), strict=True)), dict(step.reasons)
         outcome.change, outcome.pending = change, Pending(state, velocity, optimiser_state)
         if not (weights + change).mul_(0).sum().isfinite():
             outcome.refuse("the step would overflow the model")
@@ -126,15 +134,18 @@ class Stepper:
             self.rule.adopt_state(state)
             outcome.pending = None
 
-    def _check_count(self, replies: int) -> None:
+    def shortage(self, replies: int) -> str | None:
+        """Why this many usable replies are too few for a step, if they are."""
         if replies < self.quorum:
-            raise InputError(f"{replies} usable replies are fewer than the quorum of {self.quorum}")
-        self.rule.check(replies)
+            return f"{replies} usable replies are fewer than the quorum of {self.quorum}"
+        try:
+            self.rule.check(replies)
+        except InputError as error:
+            return str(error)
+        return None
 
-    def _capped_samples(self, updates: Updates) -> list[float] | None:
-        if not self.weighted:
-            return None
-        claims = [updates.samples[client] for client in updates.ids]
+    def capped(self, claims: Sequence[float]) -> list[float]:
+        """The weights of clients who claim these sample counts."""
         cap = self.weight_cap * median(claims)
         return [min(claim, cap) for claim in claims]
 

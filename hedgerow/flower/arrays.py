@@ -5,9 +5,11 @@ import torch
 from flwr.app import Array
 from flwr.common import Parameters
 
+from hedgerow.aggregation.form import Storage
 from hedgerow.common.npy import read_npy, write_npy
 
 BFLOAT16 = "bfloat16"
+NUMPY = "numpy.ndarray"
 
 
 def values_of(array: Array) -> np.ndarray:
@@ -22,20 +24,24 @@ def values_of(array: Array) -> np.ndarray:
 
 def arrays_in(parameters: Parameters) -> dict[str, Array]:
     """The older API's list of arrays, keyed by place."""
-    return {str(place): Array("", (), "numpy.ndarray", data) for place, data in enumerate(parameters.tensors)}
+    return {str(place): Array("", (), NUMPY, data) for place, data in enumerate(parameters.tensors)}
 
 
-def stored_type(array: Array) -> np.dtype:
-    return read_npy(array.data, opaque=True).dtype
+def storage_of(array: Array) -> Storage:
+    return array.dtype, read_npy(array.data, opaque=True).dtype
 
 
 def array_like(original: Array, values: np.ndarray) -> Array:
-    """`values` in the type of `original`. Integers are rounded, and what is too large becomes infinite."""
-    stored = stored_type(original)
-    if original.dtype == BFLOAT16:
+    return stored_as(storage_of(original), values)
+
+
+def stored_as(storage: Storage, values: np.ndarray) -> Array:
+    """Integers are rounded, and what is too large becomes infinite."""
+    name, stored = storage
+    if name == BFLOAT16:
         values = torch.tensor(values).bfloat16().view(torch.int16).numpy().view(stored)
     else:
         with np.errstate(all="ignore"):
             rounds = stored.kind in "iub" and values.dtype.kind == "f"
             values = np.asarray(np.rint(values) if rounds else values).astype(stored, copy=False)
-    return Array(original.dtype, tuple(values.shape), original.stype, write_npy(values))
+    return Array(name, tuple(values.shape), NUMPY, write_npy(values))

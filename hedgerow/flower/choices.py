@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hedgerow.aggregation.tolerance import assumed_attackers, defends, describe_choice, majority
 from hedgerow.common.errors import InputError
-from hedgerow.strategies.chain import build_rule, make_rule
+from hedgerow.strategies.chain import build_rule, change_f, make_rule
 from hedgerow.strategies.hooks import watches_on
 from hedgerow.strategies.rule import Rule
 
@@ -100,9 +100,7 @@ class Choices:
         if f == self.rule.f:
             return False
         self._forgets = self._has_memory()
-        for part in dict.fromkeys([*self.rule.parts, self.rule]):
-            part.f = f
-            part.__post_init__()
+        change_f(self.rule, f)
         self._watches = watches_on(self.rule)
         return True
 

@@ -4,20 +4,20 @@ import json
 import logging
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from flwr.app import Array, MessageType
+from flwr.app import Array, Message, MessageType
 from torch import Tensor
 
+from hedgerow.aggregation.form import Form, Reply
+from hedgerow.aggregation.screener import Screener, claims, screen
 from hedgerow.aggregation.step import Outcome, Stepper
 from hedgerow.aggregation.updates import Updates
 from hedgerow.common.errors import InputError, unknown
-from hedgerow.common.layout import Layout
 from hedgerow.numerics.columns import LIMIT
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.state import entries_under, prefixed
@@ -25,15 +25,18 @@ from hedgerow.strategies.state import entries_under, prefixed
 from .arrays import values_of
 from .choices import Choices, RuleSource, text_in, text_tensor
 from .flat import FlatModel
-from .replies import Form, Reply
+from .messages import match_replies
+from .replies import only_reply
 from .running_statistics import running_statistics
 from .server_data import AppData, ServerLoss, ServerUpdate
-from .structure import rarely_trained, respect_structure
+from .structure import respect_structure
 from .wrappers import noisy_caller, too_little_noise
 
 log = logging.getLogger("flwr")
 
 STATE_VERSION = 2
+
+T = TypeVar("T")
 
 
 class Defence(Stepper):
@@ -61,9 +64,12 @@ class Defence(Stepper):
         self._sent: dict[str, Array] = {}
         self._model: dict[str, np.ndarray] = {}
         self._shapes: Mapping[str, tuple[int, ...]] | None = None
-        self._is_new = True
         self._statistics: list[str] | None = None
         self.asked = {MessageType.TRAIN: 0, MessageType.EVALUATE: 0}
+        self.requests: dict[str, list[Message]] = {}
+        """The last ones of each kind, on the Message API."""
+        self.names: dict[int, Any] = {}
+        """What the app calls each node, where that is not its id."""
         self.begin_run(None)
 
     @property
@@ -95,10 +101,15 @@ class Defence(Stepper):
             self.quorum = self.choices.needed(kind, asked)
             self._has_asked |= asked > 0
 
-    def can_report(self, server_round: int, usable: int, dropped: Mapping[Any, str]) -> bool:
+    def received(self, kind: str, replies: Iterable[Message]) -> Screener[Message]:
+        """Each node's one reply to its request."""
+        return Screener(match_replies(self.requests.get(kind), replies)).read(only_reply)
+
+    def can_report(self, server_round: int, replies: Screener[Any]) -> bool:
         """Whether an evaluation has its quorum. The log says what it lacks."""
-        for node, reason in dropped.items():
+        for node, reason in self._named(replies.dropped).items():
             log.warning("round %d: dropped node %s's evaluation: %s", server_round, node, reason)
+        usable = len(replies.kept)
         asked = self.asked[MessageType.EVALUATE]
         needed = self.choices.needed(MessageType.EVALUATE, asked)
         if asked and usable < needed:
@@ -121,72 +132,88 @@ class Defence(Stepper):
         if wrapper and self.server_momentum:
             raise too_little_noise(wrapper, "a server optimiser's step")
 
-    def fitting(self, replies: Mapping[int, Reply]) -> tuple[Form, dict[int, str]]:
-        """The round's form, and why each reply that lacks it is dropped."""
-        form = Form.agreed(replies.values(), self._model)
-        return form, form.misfits(replies, self._model)
+    def fit_to_form(self, replies: Screener[Reply]) -> Form:
+        """The round's form. The replies that lack it are dropped."""
+        form = Form.agreed(replies.kept.values(), self._model)
+        replies.read(form.check)
+        return form
 
     def propose_arrays(
-        self, server_round: int, replies: Mapping[int, Reply], dropped: Mapping[int, str], fractions: bool = False
+        self, server_round: int, replies: Screener[Reply], fractions: bool = False
     ) -> tuple[dict[str, Array] | None, Outcome]:
         """The new arrays, or None if the round changes nothing. Nothing is remembered until `end_round`."""
         self.check_noise(wrapper := noisy_caller())
-        form, misfits = self.fitting(replies)
-        replies, dropped = {node: r for node, r in replies.items() if node not in misfits}, {**dropped, **misfits}
-        try:
-            # Before anything believes the form, which attackers may have set if the replies are few.
-            self._check_count(len(replies))
-        except InputError as shortage:
-            return None, Outcome(skipped=str(shortage), dropped=dict(sorted(dropped.items())))
+        replies = Screener(dict(sorted(replies.kept.items())), replies.dropped)
+        form, usable = self.fit_to_form(replies), replies.kept.values()
+        # Before anything believes the form, which attackers may have set if the replies are few.
+        if shortage := self.shortage(len(usable)):
+            return None, Outcome(skipped=shortage, dropped=replies.dropped)
         if not any(map(math.prod, form.shapes.values())):
-            return None, Outcome(skipped="the replies hold no values", dropped=dict(sorted(dropped.items())))
+            return None, Outcome(skipped="the replies hold no values", dropped=replies.dropped)
         self._check_form(form)
         averages_all = self.is_fedavg or wrapper is not None
-        buffers = None if averages_all else self._buffers(form, replies.values())
-        flat = FlatModel(self._model, form, replies.values(), buffers)
-        counts: dict[int, Any] = {node: reply.weight for node, reply in replies.items() if reply.weight is not None}
-        updates, twins = Updates(list(replies), torch.empty(0), counts, dropped=dropped), {}
-        if (outcome := self._propose_linear(updates, flat, replies, wrapper)) is None:
-            updates = replace(updates, matrix=flat.updates(replies.values())).finite()
-            if not self.rule.linear and updates.ids:
-                self._check_minorities(updates.matrix, flat.layout)
-                twins = respect_structure(updates.matrix, flat.layout, flat.origin, self.rule.f or 0)
-            given = self.server_update or self.server_loss
-            server = AppData(self._sent, flat, twins, self.server_update, self.server_loss) if given else None
-            context = RoundContext(round=server_round, layers=flat.layout.layers, server=server)
-            outcome = self.propose(updates, flat.vector(), flat.layout.trained, self._rate(wrapper, updates), context)
+        flat, twins = FlatModel(form, usable, None if averages_all else self._buffers(form, usable)), {}
+        if (outcome := self._propose_linear(replies, flat, wrapper)) is None:
+            outcome, twins = self._propose_from_matrix(server_round, replies, flat, wrapper)
         if outcome.change is None:
             return None, outcome
         if (arrays := flat.moved(outcome.change, twins, fractions or averages_all)) is None:
             outcome.refuse("the step would overflow the model's own types")
         return arrays, outcome
 
-    def _propose_linear(
-        self, updates: Updates, flat: FlatModel, replies: Mapping[int, Reply], wrapper: Any
-    ) -> Outcome | None:
+    def _propose_from_matrix(
+        self, server_round: int, replies: Screener[Reply], flat: FlatModel, wrapper: Any
+    ) -> tuple[Outcome, dict[str, str]]:
+        """The step, and the arrays that are tied."""
+        updates = screen(replies, {server_round: flat}, dict.fromkeys(replies.kept, server_round)).finite()
+        twins, overruled = ({}, {}) if self.rule.linear else respect_structure(updates, flat, self.rule.f or 0)
+        given = self.server_update or self.server_loss
+        server = AppData(self._sent, flat, twins, self.server_update, self.server_loss) if given else None
+        context = RoundContext(round=server_round, layers=flat.layout.layers, server=server)
+        outcome = self.propose(updates, flat.vector(), flat.layout.trained, self._rate(wrapper, updates), context)
+        outcome.overruled = overruled
+        return outcome, twins
+
+    def _propose_linear(self, replies: Screener[Reply], flat: FlatModel, wrapper: Any) -> Outcome | None:
         """The step of a linear rule, which needs no matrix: its step on the identity is each reply's coefficient.
 
         None if that does not apply, or if some reply is not finite and must be found.
         """
-        count = len(replies)
+        count = len(kept := replies.kept)
         if not self.rule.linear or self.server_momentum or not count <= flat.layout.trained == flat.layout.size:
             return None
-        identity = replace(updates, matrix=torch.eye(count, dtype=torch.float64))
-        outcome = self.propose(identity, torch.zeros(count), count, self._rate(wrapper, updates))
+        identity = Updates(list(kept), torch.eye(count, dtype=torch.float64), claims(replies), dropped=replies.dropped)
+        outcome = self.propose(identity, torch.zeros(count), count, self._rate(wrapper, identity))
         if outcome.change is None:
             return None
-        outcome.change = flat.combination(replies.values(), outcome.change)
+        outcome.change = flat.combination(kept.values(), outcome.change)
         values = outcome.change.numpy()
         return outcome if max(-values.min(), values.max()) < LIMIT / count**2 else None
 
     def end_round(self, server_round: int, outcome: Outcome) -> None:
+        outcome.trust, outcome.dropped = self._named(outcome.trust), self._named(outcome.dropped)
+        outcome.reasons = self._named(outcome.reasons)
+        outcome.overruled = {key: [self.names.get(n, n) for n in nodes] for key, nodes in outcome.overruled.items()}
+        for node, reason in outcome.reasons.items():
+            if reason != self.outcome.reasons.get(node):
+                log.warning("round %d: node %s is doubted: %s", server_round, node, reason)
         self.accept(outcome)
-        if not outcome.skipped:
-            self._has_trained, self._is_new = True, False
+        self._has_trained |= not outcome.skipped
         for node, reason in outcome.dropped.items():
             log.warning("round %d: dropped node %s: %s", server_round, node, reason)
         if outcome.skipped:
             log.warning("round %d changed nothing: %s", server_round, outcome.skipped)
+        elif outcome.overruled:
+            # Only the app knows whether so few nodes are honest, and attackers must not be able to end a run.
+            key, nodes = next(iter(outcome.overruled.items()))
+            others = f", and {len(outcome.overruled) - 1} more for the same reason" * (len(outcome.overruled) > 1)
+            log.warning(
+                f"round {server_round}: array {key!r} stays as it was{others}: only nodes {nodes} changed it, and f = "
+                f"{self.rule.f} may be attackers. If they are honest, give f={len(nodes) - 1} and a rule that averages"
+            )
+
+    def _named(self, by_node: Mapping[int, T]) -> dict[Any, T]:
+        return {self.names.get(node, node): value for node, value in sorted(by_node.items())}
 
     def describe(self) -> str:
         weighting = f"by sample count, capped at {self.weight_cap:g} x the median" if self.weighted else "equally"
@@ -215,26 +242,16 @@ class Defence(Stepper):
         if "statistics" in state:
             self._statistics = json.loads(text_in(state["statistics"]))
         super().restore(state)
-        self._is_new = False
 
     def _buffers(self, form: Form, replies: Collection[Reply]) -> Collection[str]:
         """The app's own list; or those found in the first round, since a rule's memory has no room for a change."""
         if self.buffers:
             return self.buffers
         if self._statistics is None:
-            self._statistics = running_statistics(FlatModel(self._model, form, replies, None).origin, form.types)
+            self._statistics = running_statistics(FlatModel(form, replies, None).arrays, form.types)
             if self._statistics:
                 log.info("arrays %s are running statistics, and take the median", ", ".join(self._statistics))
         return self._statistics
-
-    def _check_minorities(self, matrix: Tensor, layout: Layout) -> None:
-        """Only the app knows whether the few who change an array are honest. It is asked while nothing can be lost."""
-        f, must_ask = self.rule.f or 0, self.choices.chooses_f and self._is_new and len(matrix) >= self.fewest_replies
-        if must_ask and (key := rarely_trained(matrix, layout, f)) is not None:
-            raise InputError(
-                f"at most {f} of the nodes changed array {key!r}, and that many may be attackers, so it would never "
-                f"move. Give f: below their number if they are honest, or f={f} if the array is frozen"
-            )
 
     def _check_form(self, form: Form) -> None:
         for key in set(self.buffers) - form.shapes.keys() - self._sent.keys():

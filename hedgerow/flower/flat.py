@@ -1,107 +1,67 @@
 """An app's arrays as the vectors that a rule takes, and back."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 from flwr.app import Array
 from torch import Tensor
 
+from hedgerow.aggregation.form import Form, Reply
+from hedgerow.aggregation.origin import Origin, as_real
 from hedgerow.common.layout import Layout
 
-from .arrays import array_like, values_of
-from .replies import Form, Reply
+from .arrays import stored_as, values_of
 
 # Values in a block that stays in the processor's cache.
 _BLOCK = 2**19
 
 
-class FlatModel:
-    """The point from which one round's updates are measured.
+class FlatModel(Origin):
+    """The origin of a round whose replies need not resemble the arrays that were sent.
 
     Args:
-        model: The arrays that were sent.
         replies: Those that have the round's form.
         buffers: Keys of statistics, beyond those known by type and name. None sends every array through the rule.
     """
 
-    def __init__(
-        self, model: Mapping[str, np.ndarray], form: Form, replies: Collection[Reply], buffers: Collection[str] | None
-    ) -> None:
-        self.form, self.model = form, model
-        self.masks: dict[str, np.ndarray] = {}
-        """Where the model and most replies are not finite, as in an attention mask. Those values stay."""
-        self.origin = {key: self._origin(key, replies) for key in form.shapes}
-        shapes = {key: array.shape for key, array in self.origin.items()}
-        self.layout = Layout(shapes)
-        if buffers is not None:
-            whole = [key for key, dtype in form.types.items() if dtype.kind in "iub"]
-            # A model of counts alone still goes through the rule.
-            if (layout := Layout.of_arrays(self.origin, [*buffers, *whole])).trained:
-                self.layout = layout
-        double = any(array.dtype.kind == "f" and array.itemsize > 4 for array in self.origin.values())
-        self.precision = np.float64 if double else np.float32
-
-    def _origin(self, key: str, replies: Collection[Reply]) -> np.ndarray:
-        sent, dtype = self.model.get(key), self.form.types[key]
-        if sent is None or sent.shape != self.form.shapes[key] or (sent.dtype.kind == "c" and dtype.kind != "c"):
-            # The server has not seen this array. A rule that clips must not shrink it, so the median stands in.
-            zeros = np.zeros(self.form.shapes[key], dtype)
-            weights = [self._real(key, zeros if reply.is_delta else reply.arrays[key]) for reply in replies]
-            middle = np.asarray(np.sort(weights, axis=0)[(len(weights) - 1) // 2])
-            return np.where(np.isfinite(middle), middle, np.zeros((), middle.dtype))
-        sent = self._real(key, sent.astype(np.result_type(sent, dtype), copy=False) if dtype.kind in "fc" else sent)
-        if not (finite := np.isfinite(sent)).all():
-            votes = sum(~np.isfinite(self._real(key, reply.arrays[key])) for reply in replies)
-            self.masks[key] = ~finite & (2 * votes > len(replies))
-            return np.where(finite, sent, 0)
-        return sent
-
-    def _real(self, key: str, array: np.ndarray) -> np.ndarray:
-        """A complex number is two real ones."""
-        return np.stack([np.real(array), np.imag(array)], axis=-1) if self.form.types[key].kind == "c" else array
+    def __init__(self, form: Form, replies: Collection[Reply], buffers: Collection[str] | None) -> None:
+        arrays, masks = {}, {}
+        for key, dtype in form.types.items():
+            start, was_sent = _start(form, key, replies)
+            finite = np.isfinite(start)
+            arrays[key] = start if finite.all() else np.where(finite, start, np.zeros((), start.dtype))
+            if was_sent and arrays[key] is not start:
+                # What most replies also leave not finite, as in an attention mask, stays.
+                votes = sum(~np.isfinite(as_real(reply.arrays[key], dtype)) for reply in replies)
+                masks[key] = ~finite & (2 * votes > len(replies))
+        whole = [key for key, dtype in form.types.items() if dtype.kind in "iub"]
+        layout = None if buffers is None else Layout.of_arrays(arrays, [*buffers, *whole])
+        # A model of counts alone still goes through the rule.
+        if layout is None or not layout.trained:
+            layout = Layout({key: array.shape for key, array in arrays.items()})
+        super().__init__(form, arrays, layout, masks)
 
     def vector(self) -> Tensor:
         with np.errstate(over="ignore"):
-            parts = [self.origin[slot.key].ravel() for slot in self.layout.slots]
+            parts = [self._start[slot.key] for slot in self.layout.slots]
             return torch.from_numpy(np.concatenate(parts, dtype=self.precision))
 
-    def updates(self, replies: Collection[Reply]) -> Tensor:
-        """A row for each reply: its arrays less the origin."""
-        matrix = np.empty((len(replies), self.layout.size), self.precision)
-        for slot in self.layout.slots:
-            self._subtraction(slot.key, replies)(slice(None), matrix[:, slot.columns])
-        return torch.from_numpy(matrix)
-
     def combination(self, replies: Collection[Reply], coefficients: Tensor) -> Tensor:
-        """`coefficients @ updates(replies)`, a block at a time, without ever holding that matrix."""
+        """`coefficients` times the matrix of updates, a block at a time, without ever holding that matrix."""
         total, factors = np.empty(self.layout.size, self.precision), coefficients.numpy().astype(self.precision)
         width = max(_BLOCK // len(replies), 1024)
         scratch = np.empty((len(replies), width), self.precision)
         for slot in self.layout.slots:
-            subtract, own = self._subtraction(slot.key, replies), total[slot.columns]
+            flat, own = [self._flat(slot.key, reply) for reply in replies], total[slot.columns]
             for start in range(0, len(own), width):
-                columns = slice(start, start + width)
-                subtract(columns, block := scratch[:, : len(own[columns])])
+                part = slice(start, start + width)
+                block = scratch[:, : len(own[part])]
                 with np.errstate(all="ignore"):
-                    np.matmul(factors, block, out=own[columns])
+                    for reply, values, out in zip(replies, flat, block, strict=True):
+                        self._subtract(slot.key, values, reply.is_delta, part, out)
+                    np.matmul(factors, block, out=own[part])
         return torch.from_numpy(total)
-
-    def _subtraction(self, key: str, replies: Collection[Reply]) -> Callable[[slice, np.ndarray], None]:
-        """Writes some of one array's columns of each reply's update."""
-        origin, mask = self.origin[key].ravel(), self.masks[key].ravel() if key in self.masks else None
-        rows = [self._real(key, reply.arrays[key]).ravel() for reply in replies]
-        types = [np.promote_types(row.dtype, self.precision) for row in rows]
-
-        def subtract(columns: slice, out: np.ndarray) -> None:
-            start = origin[columns]
-            with np.errstate(all="ignore"):
-                for reply, row, exact, target in zip(replies, rows, types, out, strict=True):
-                    np.subtract(row[columns], 0 if reply.is_delta else start, out=target, dtype=exact)
-            if mask is not None:
-                out[:, mask[columns]] = 0
-
-        return subtract
 
     def moved(self, change: Tensor, twins: Mapping[str, str], fractions: bool) -> dict[str, Array] | None:
         """The origin plus `change`, in the replies' types; None if that overflows one.
@@ -109,18 +69,51 @@ class FlatModel:
         With `fractions`, whole numbers come back as float64, as they do from FedAvg.
         """
         changes, arrays = self.layout.arrays(change), {}
-        for key, origin in self.origin.items():
-            step, example, kind = changes[twins.get(key, key)], self.form.examples[key], self.form.types[key].kind
+        for key, origin in self.arrays.items():
+            step, storage, usual = changes[twins.get(key, key)], self.form.storage[key], self.form.types[key]
             with np.errstate(all="ignore"):
-                if kind in "iub" and fractions:
-                    total, example = origin.astype(float) + step, Array(np.zeros(0))
+                if usual.kind in "iub" and fractions:
+                    total, storage = origin.astype(float) + step, ("float64", np.dtype(float))
                 else:
                     total = origin + (step if origin.dtype.kind == "f" else np.rint(step).astype(np.int64))
                 if key in self.masks:
-                    total = np.where(self.masks[key], self._real(key, self.model[key]), total)
-                total = np.ascontiguousarray(total, float).view(complex)[..., 0] if kind == "c" else np.asarray(total)
-            arrays[key] = array_like(example, total)
-            finite = np.isfinite(self._real(key, values_of(arrays[key])))
+                    total = np.where(self.masks[key], as_real(self.form.model[key], usual), total)
+                if usual.kind == "c":
+                    total = np.ascontiguousarray(total, float).view(complex)[..., 0]
+            arrays[key] = stored_as(storage, np.asarray(total))
+            finite = np.isfinite(as_real(values_of(arrays[key]), usual))
             if not (finite | self.masks[key] if key in self.masks else finite).all():
                 return None
         return arrays
+
+
+def _start(form: Form, key: str, replies: Collection[Reply]) -> tuple[np.ndarray, bool]:
+    """The array from which to measure, and whether the server sent it."""
+    sent, dtype = form.model.get(key), form.types[key]
+    if sent is None or sent.shape != form.shapes[key] or (sent.dtype.kind == "c" and dtype.kind != "c"):
+        # A rule that clips must not shrink an array that the server has not seen, so the median stands in.
+        zeros = np.zeros(form.shapes[key], dtype)
+        return _lower_median([as_real(zeros if r.is_delta else r.arrays[key], dtype) for r in replies]), False
+    return as_real(sent.astype(np.result_type(sent, dtype), copy=False) if dtype.kind in "fc" else sent, dtype), True
+
+
+def first_model(form: Form, replies: Collection[Reply]) -> dict[str, Array]:
+    """The model that most nodes hold; or, of different random ones, a mix with the median spread in each array."""
+    return {key: stored_as(form.storage[key], _mix([reply.arrays[key] for reply in replies])) for key in form.shapes}
+
+
+def _mix(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    middle = _lower_median(arrays)
+    if middle.dtype.kind != "f" or not middle.size:
+        return middle
+    # The median of random weights is much narrower than any of them, and a deep network would not learn from it.
+    with np.errstate(all="ignore"):
+        widening = _lower_median([array.std(dtype=float) for array in arrays]) / middle.std(dtype=float)
+        if not np.isfinite(widening) or np.isclose(widening, 1):
+            return middle
+        centre = middle.mean(dtype=float)
+        return centre + widening * (middle - centre)
+
+
+def _lower_median(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.asarray(np.sort(arrays, axis=0)[(len(arrays) - 1) // 2])

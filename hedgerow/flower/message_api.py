@@ -10,11 +10,13 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
+from hedgerow.aggregation.form import Reply
+from hedgerow.aggregation.screener import Screener
+
 from .messages import expire_after
 from .metrics import alike, median_of
 from .protection import Average, Protected, Protection
-from .replies import Reply
-from .screening import Answer, read_each, senders
+from .replies import only_arrays, read_content
 from .start import CheckedStart
 
 log = logging.getLogger("flwr")
@@ -37,19 +39,11 @@ class Screened(Protected):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
         protection, replies = self.protection, list(replies)
         server_round = protection.numbered(server_round)
-        messages, dropped = _by_node(protection, MessageType.TRAIN, replies)
-        protection.expect(MessageType.TRAIN, len(messages) + len(dropped))
-        if protection.overridden:
-            read, unreadable = _read(protection, messages)
-            order, unfit = protection.admit(read)
-            dropped |= unreadable | unfit
-            # Flower's privacy wrappers, and much of apps' own code, pair arrays by their place.
-            for node, reply in read.items():
-                if order and node not in dropped and list(reply.stored) != order:
-                    messages[node] = _holding(messages[node], {key: reply.stored[key] for key in order})
-        admitted = _alike(protection, messages, dropped, finite=False)
-        own = partial(super().aggregate_train, server_round, _with_errors(protection, admitted, replies))
-        return protection.run_round(server_round, len(admitted), dropped, own)
+        messages = _received(protection, MessageType.TRAIN, replies)
+        if protection.overridden and (order := protection.admit(messages.read(partial(_read, protection)))):
+            messages = messages.read(partial(_in_order, order))
+        admitted = _admitted(protection, messages, replies, finite=False)
+        return protection.run_round(server_round, messages, partial(super().aggregate_train, server_round, admitted))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -60,12 +54,10 @@ class Screened(Protected):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         protection, replies = self.protection, list(replies)
         server_round = protection.numbered(server_round)
-        messages, dropped = _by_node(protection, MessageType.EVALUATE, replies)
-        protection.expect(MessageType.EVALUATE, len(messages) + len(dropped))
-        admitted = _alike(protection, messages, dropped, finite=True)
-        if not protection.can_report(server_round, len(admitted), dropped):
-            return None
-        return super().aggregate_evaluate(server_round, _with_errors(protection, admitted, replies))
+        messages = _received(protection, MessageType.EVALUATE, replies)
+        admitted = _admitted(protection, messages, replies, finite=True)
+        has_quorum = protection.can_report(server_round, messages)
+        return super().aggregate_evaluate(server_round, admitted) if has_quorum else None
 
     def summary(self) -> None:
         log.info("\t├──> Protected by %s, in place of the averaging described below", self.protection.describe())
@@ -76,12 +68,12 @@ class InPlaceOfFedAvg:
     """Takes the place of `FedAvg.aggregate_train`."""
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
-        average, used = _average(self.protection, server_round, list(replies))
+        average = _average(self.protection, server_round, replies)
         if average.arrays is None:
             return None, None
         if average.is_flowers:
-            return super().aggregate_train(server_round, used)
-        metrics = self.train_metrics_aggr_fn([reply.content for reply in used], self.weighted_by_key)
+            return super().aggregate_train(server_round, average.used)
+        metrics = self.train_metrics_aggr_fn([reply.content for reply in average.used], self.weighted_by_key)
         return ArrayRecord(average.arrays), metrics
 
 
@@ -90,7 +82,7 @@ class BeforeOwnAverage:
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
         replies = list(replies)
-        (arrays, _, _), used = _average(self.protection, server_round, replies)
+        arrays, used, _ = _average(self.protection, server_round, replies)
         if arrays is None:
             return None, None
         errors = [reply for reply in replies if reply.has_error()]
@@ -134,12 +126,10 @@ def on_record(function: Any) -> Any:
     return function
 
 
-def _average(protection: Protection, server_round: int, replies: list[Message]) -> tuple[Average, list[Message]]:
-    messages, dropped = _by_node(protection, MessageType.TRAIN, replies)
-    read, unreadable = _read(protection, messages)
-    dropped = dict.fromkeys(dropped, "the strategy left it out") | unreadable
-    average = protection.average(server_round, read, dropped, len(messages))
-    return average, [messages[node] for node in average.nodes]
+def _average(protection: Protection, server_round: int, replies: Iterable[Message]) -> Average:
+    messages = protection.received(MessageType.TRAIN, replies)
+    messages.dropped = dict.fromkeys(messages.dropped, "the strategy left it out")
+    return protection.average(server_round, messages, partial(_read, protection))
 
 
 def _noted(protection: Protection, kind: str, requests: Iterable[Message], grid: Grid) -> list[Message]:
@@ -150,36 +140,31 @@ def _noted(protection: Protection, kind: str, requests: Iterable[Message], grid:
     return list(requests)
 
 
-def _by_node(protection: Protection, kind: str, replies: list[Message]) -> tuple[dict[int, Message], dict[int, str]]:
-    """Each node's one reply with content, in order of arrival, and why the other nodes are dropped."""
-    requests = protection.requests.get(kind)
-    nodes = [reply.metadata.src_node_id for reply in replies] if requests is None else senders(requests, replies)
-    answers: dict[int, list[Answer]] = {request.metadata.dst_node_id: [] for request in requests or []}
-    for node, reply in zip(nodes, replies, strict=True):
-        if node is not None:
-            answers.setdefault(node, []).append(reply.error if reply.has_error() else reply.content)
-    sound, dropped = read_each(answers, lambda content: content)
-    return {node: reply for node, reply in zip(nodes, replies, strict=True) if node in sound}, dropped
+def _received(protection: Protection, kind: str, replies: list[Message]) -> Screener[Message]:
+    messages = protection.received(kind, replies)
+    protection.expect(kind, len(messages.kept) + len(messages.dropped))
+    return messages
 
 
-def _with_errors(protection: Protection, admitted: list[Message], replies: list[Message]) -> list[Message]:
-    """The strategy may count errors. But a privacy wrapper gives up a round for one, and Flower 1.21 fails on all."""
-    return admitted + [reply for reply in replies if admitted and not protection.wrapped and reply.has_error()]
+def _read(protection: Protection, message: Message) -> Reply:
+    return read_content(message.content, getattr(protection.strategy, "weighted_by_key", "num-examples"))
 
 
-def _read(protection: Protection, messages: Mapping[int, Message]) -> tuple[dict[int, Reply], dict[int, str]]:
-    key = getattr(protection.strategy, "weighted_by_key", "num-examples")
-    return read_each({node: [m.content] for node, m in messages.items()}, lambda c: Reply.of_content(c, key))
+def _in_order(order: list[str], message: Message) -> Message:
+    """Flower's privacy wrappers, and much of apps' own code, pair arrays by their place."""
+    arrays = only_arrays(message.content)
+    return message if list(arrays) == order else _holding(message, {key: arrays[key] for key in order})
 
 
-def _alike(
-    protection: Protection, messages: dict[int, Message], dropped: dict[int, str], finite: bool
+def _admitted(
+    protection: Protection, messages: Screener[Message], replies: list[Message], finite: bool
 ) -> list[Message]:
-    """The messages whose contents are `alike`. The rest are added to `dropped`."""
-    contents = {node: message.content for node, message in messages.items() if node not in dropped}
-    contents, unlike = alike(contents, getattr(protection.strategy, "weighted_by_key", None), finite=finite)
-    dropped |= unlike
-    return [messages[n] if c is messages[n].content else _with_content(messages[n], c) for n, c in contents.items()]
+    """What the strategy's own code sees: the messages whose contents are `alike`, and the errors among `replies`."""
+    weight_key, sent = getattr(protection.strategy, "weighted_by_key", None), messages.replies
+    contents = alike(messages.read(lambda message: message.content), weight_key, finite=finite)
+    admitted = [sent[n] if own is sent[n].content else _with_content(sent[n], own) for n, own in contents.items()]
+    # The strategy may count errors. But a privacy wrapper gives up a round for one, and Flower 1.21 fails on all.
+    return admitted + [reply for reply in replies if admitted and not protection.wrapped and reply.has_error()]
 
 
 def _holding(message: Message, arrays: Mapping[str, Array]) -> Message:

@@ -1,11 +1,14 @@
-"""Building Flower messages anywhere, inside Flower's runtimes or not."""
+"""Building Flower messages, inside Flower's runtimes or not, and matching replies to them."""
 
 import time
 import uuid
+from collections.abc import Iterable, Sequence
 
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import Error, Message, Metadata, RecordDict
 
 _TIME_TO_LIVE = 12 * 3600
+
+Answer = RecordDict | Error
 
 
 def new_message(content: RecordDict, node: int, message_type: str, timeout: float | None = None) -> Message:
@@ -29,3 +32,23 @@ def number(message: Message) -> str:
     """Give a message its id, as a Grid does on sending it. There is no public way, so only our own Grids do this."""
     message.metadata.__dict__["_message_id"] = uuid.uuid4().hex
     return message.metadata.message_id
+
+
+def match_replies(requests: Sequence[Message] | None, replies: Iterable[Message]) -> dict[int, list[Message]]:
+    """The replies of each node that was asked, in order of arrival, and then the silent nodes.
+
+    A sender can forge its node id, so a reply belongs to the node whose request it answers. It is matched by sender
+    only if the requests are unknown, or no Grid has numbered them.
+    """
+    asked = {request.metadata.message_id: request.metadata.dst_node_id for request in requests or ()}
+    nodes = {request.metadata.dst_node_id for request in requests or ()}
+    by_sender, matched = requests is None or "" in asked, {}
+    for reply in replies:
+        node = reply.metadata.src_node_id if by_sender else asked.get(reply.metadata.reply_to_message_id)
+        if requests is None or node in nodes:
+            matched.setdefault(node, []).append(reply)
+    return matched | {node: [] for node in sorted(nodes - matched.keys())}
+
+
+def answer_in(reply: Message) -> Answer:
+    return reply.error if reply.has_error() else reply.content

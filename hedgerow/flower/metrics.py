@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from flwr.app import MetricRecord, RecordDict
 
+from hedgerow.aggregation.screener import Screener, sample_count
+from hedgerow.aggregation.stages import Malformed
 from hedgerow.common.errors import excerpt
 
-from .replies import checked_weight, metrics_of
-from .screening import Malformed, read_each, records_in
+from .replies import metrics_of, records_in
 
 Outline = dict[tuple[str, ...], Hashable]
 """The path of each thing in a reply, and what kind of thing it is."""
@@ -26,18 +27,14 @@ def median_of(contents: Sequence[Any], weighted_by_key: str = "num-examples") ->
         {'accuracy': 0.6}
     """
     if contents and isinstance(contents[0], tuple):
-        return _combined([metrics for _, metrics in contents], None, None)
-    return combined(contents, weighted_by_key)
+        return combined([metrics for _, metrics in contents])
+    return MetricRecord(combined([metrics_of(content) for content in contents], weighted_by_key))
 
 
-def combined(contents: Sequence[RecordDict], weight_key: str, weights: Sequence[float] | None = None) -> MetricRecord:
-    """`median_of`; or, given weights, the weighted means."""
-    return MetricRecord(_combined([metrics_of(content) for content in contents], weight_key, weights))
-
-
-def _combined(
-    claims: Sequence[Mapping[str, Any]], weight_key: str | None, weights: Sequence[float] | None
+def combined(
+    claims: Sequence[Mapping[str, Any]], weight_key: str | None = None, weights: Sequence[float] | None = None
 ) -> dict[str, Any]:
+    """`median_of`; or, given weights, the weighted means."""
     reports: dict[tuple[str, Hashable], dict[int, Any]] = {}
     for place, metrics in enumerate(claims):
         for key, value in metrics.items():
@@ -72,29 +69,29 @@ def _kind(value: Any) -> str:
     return "a number" if isinstance(value, int | float | np.number) else f"of type {type(value).__name__}"
 
 
-def usual_outline(outlines: Mapping[int, Outline]) -> tuple[Outline, dict[int, str]]:
-    """What most replies hold, and why each that lacks some of it is dropped: the app's own code would fail on it."""
-    counts = Counter(item for outline in outlines.values() for item in outline.items())
-    usual = {name: kind for (name, kind), count in counts.items() if 2 * count > len(outlines)}
-    dropped: dict[int, str] = {}
-    for node, outline in outlines.items():
+def require_usual(outlines: Screener[Outline]) -> Outline:
+    """What most replies hold. One that lacks some of it is dropped, since the app's own code would fail on it."""
+    kept = outlines.kept
+    counts = Counter(item for outline in kept.values() for item in outline.items())
+    usual = {name: kind for (name, kind), count in counts.items() if 2 * count > len(kept)}
+
+    def check(outline: Outline) -> None:
         for name, kind in usual.items():
             if (own := outline.get(name, "missing")) != kind and kind != "not finite":
-                dropped[node] = f"its {excerpt('/'.join(name), 80)!r} is {own}, but in most replies it is {kind}"
-                break
-    return usual, dropped
+                raise Malformed(f"its {excerpt('/'.join(name), 80)!r} is {own}, but in most replies it is {kind}")
+
+    outlines.read(check)
+    return usual
 
 
-def alike(
-    contents: Mapping[int, RecordDict], weight_key: str | None, *, finite: bool
-) -> tuple[dict[int, RecordDict], dict[int, str]]:
-    """The replies that hold what most do, without any other metrics, and why the rest are dropped.
+def alike(contents: Screener[RecordDict], weight_key: str | None, *, finite: bool) -> dict[int, RecordDict]:
+    """The replies that hold what most do, without any other metrics. The rest are dropped.
 
     FedAvg ends the run if replies differ, and so would most functions of an app's own.
     """
 
     def outline(content: RecordDict) -> Outline:
-        if weight_key and checked_weight(metrics_of(content).get(weight_key)) is None:
+        if weight_key and sample_count(metrics_of(content).get(weight_key)) is None:
             raise Malformed(f"it has no metric {weight_key!r}; add it, or set the strategy's weighted_by_key")
         found: Outline = {(name,): f"a {type(record).__name__}" for name, record in content.items()}
         for name, record in records_in(content, MetricRecord).items():
@@ -105,19 +102,13 @@ def alike(
         if weight_key and (count := len(records_in(content, MetricRecord))) != 1:
             raise Malformed(f"it holds {count} metric records in common with the others, not one")
         # The count that passed may have been in a record that is now gone.
-        if weight_key and checked_weight(metrics_of(content).get(weight_key)) is None:
+        if weight_key and sample_count(metrics_of(content).get(weight_key)) is None:
             raise Malformed(f"its {weight_key!r} is not where most replies have it")
         return content
 
-    outlines, weightless = read_each({node: [content] for node, content in contents.items()}, outline)
-    usual, unusual = usual_outline(outlines)
-    trimmed = {
-        node: [contents[node] if own == usual else _trimmed(contents[node], usual)]
-        for node, own in outlines.items()
-        if node not in unusual
-    }
-    admitted, misplaced = read_each(trimmed, checked)
-    return admitted, weightless | unusual | misplaced
+    usual = require_usual(outlines := contents.read(outline))
+    trimmed = {n: own if outlines.replies[n] == usual else _trimmed(own, usual) for n, own in contents.kept.items()}
+    return Screener(trimmed, contents.dropped).read(checked).kept
 
 
 def _trimmed(content: RecordDict, usual: Outline) -> RecordDict:

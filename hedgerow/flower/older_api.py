@@ -2,7 +2,7 @@
 
 # pyright: reportAttributeAccessIssue=false
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,14 +12,16 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, MessageType
 from flwr.common import Code, EvaluateRes, FitRes, GetParametersIns, Parameters
 
+from hedgerow.aggregation.form import Reply
+from hedgerow.aggregation.screener import Screener, sample_count
+from hedgerow.aggregation.stages import Malformed
 from hedgerow.common.errors import InputError, excerpt
 
-from .arrays import arrays_in
-from .first_model import first_model
-from .metrics import Outline, outline_of, usual_outline
+from .arrays import NUMPY, arrays_in
+from .flat import first_model
+from .metrics import Outline, outline_of, require_usual
 from .protection import Average, Protected, Protection
-from .replies import Reply, checked_weight
-from .screening import Malformed
+from .replies import read_arrays
 from .wrappers import flower_classes, planned_rounds
 
 AGGREGATE = "aggregate_fit"
@@ -53,21 +55,17 @@ class Screened(Protected):
 
     def aggregate_fit(self, server_round: int, results: Fits, failures: list[Any]) -> Aggregated:
         protection, is_last = self.protection, server_round == planned_rounds()
-        server_round, dropped = protection.numbered(server_round), {}
-        protection.names = {}
-        fits = _by_node(protection, results)
-        _count(protection, MessageType.TRAIN, len(fits) + len(failures))
+        server_round, protection.names = protection.numbered(server_round), {}
+        fits = _received(protection, MessageType.TRAIN, results, failures)
         if protection.overridden:
-            read, dropped = _each(fits, partial(_read, protection))
-            dropped |= protection.admit(read)[1]
+            protection.admit(fits.read(partial(_read, protection)))
         if protection.overridden or getattr(protection.strategy, "fit_metrics_aggregation_fn", None):
-            outlines = {n: outline_of(fit.metrics, finite=False) for n, (_, fit) in fits.items() if n not in dropped}
-            dropped |= usual_outline(outlines)[1]
-        admitted = [pair for node, pair in fits.items() if node not in dropped]
-        for node, (_, fit) in _by_node(protection, [pair for pair in failures if isinstance(pair, tuple)]).items():
-            dropped[node] = f"error: {excerpt(fit.status.message)}"
+            require_usual(fits.read(lambda pair: outline_of(pair[1].metrics, finite=False)))
+        admitted = list(fits.kept.values())
+        for node, (_, fit) in _by_node(protection, [pair for pair in failures if isinstance(pair, tuple)]).kept.items():
+            fits.dropped[node] = f"error: {excerpt(fit.status.message)}"
         own = partial(super().aggregate_fit, server_round, admitted, [] if protection.wrapped else failures)
-        aggregated = protection.run_round(server_round, len(admitted), dropped, own)
+        aggregated = protection.run_round(server_round, fits, own)
         if is_last:
             protection.require_training()
         return aggregated
@@ -78,20 +76,12 @@ class Screened(Protected):
         return requests
 
     def aggregate_evaluate(self, server_round: int, results: list[tuple[Any, EvaluateRes]], failures: list[Any]) -> Any:
-        def read(result: EvaluateRes) -> Outline:
-            checked_weight(result.num_examples)
-            metrics = outline_of(result.metrics, finite=True, under=("metrics",))
-            return metrics | outline_of({"loss": result.loss}, finite=True)
-
-        protection = self.protection
-        server_round, evaluations = protection.numbered(server_round), _by_node(protection, results)
-        outlines, dropped = _each(evaluations, read)
-        dropped |= usual_outline(outlines)[1]
-        admitted = [pair for node, pair in evaluations.items() if node not in dropped]
-        _count(protection, MessageType.EVALUATE, len(evaluations) + len(failures))
-        if not protection.can_report(server_round, len(admitted), {protection.names[n]: r for n, r in dropped.items()}):
+        protection, server_round = self.protection, self.protection.numbered(server_round)
+        evaluations = _received(protection, MessageType.EVALUATE, results, failures)
+        require_usual(evaluations.read(lambda pair: _outline(pair[1])))
+        if not protection.can_report(server_round, evaluations):
             return None, {}
-        return super().aggregate_evaluate(server_round, admitted, failures)
+        return super().aggregate_evaluate(server_round, list(evaluations.kept.values()), failures)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:
         return super().evaluate(self.protection.numbered(server_round), parameters)
@@ -101,27 +91,27 @@ class InPlaceOfFedAvg:
     """Takes the place of `FedAvg.aggregate_fit`."""
 
     def aggregate_fit(self, server_round: int, results: Fits, failures: list[Any]) -> Aggregated:
-        average, used = _average(self.protection, server_round, results)
-        if average.arrays is None or (failures and not self.accept_failures):
+        arrays, used, is_flowers = _average(self.protection, server_round, results)
+        if arrays is None or (failures and not self.accept_failures):
             return None, {}
-        if average.is_flowers:
+        if is_flowers:
             return super().aggregate_fit(server_round, used, failures)
         combine = self.fit_metrics_aggregation_fn
         metrics = combine([(fit.num_examples, fit.metrics) for _, fit in used]) if combine else {}
-        return _encoded(self.protection, average.arrays), metrics
+        return _encoded(self.protection, arrays), metrics
 
 
 class BeforeOwnAverage:
     """Puts the rule's aggregate in every result, so that any average that the strategy takes gives it back."""
 
     def aggregate_fit(self, server_round: int, results: Fits, failures: list[Any]) -> Aggregated:
-        average, used = _average(self.protection, server_round, results)
-        if average.arrays is None:
+        arrays, used, is_flowers = _average(self.protection, server_round, results)
+        if arrays is None:
             return None, {}
         if "FedAvgM" in flower_classes(self) and self.momentum_vector is None:
             server_round = 1  # It starts its momentum in round 1 only, and that round may have been skipped.
-        if not average.is_flowers:
-            used = [(proxy, replace(fit, parameters=_encoded(self.protection, average.arrays))) for proxy, fit in used]
+        if not is_flowers:
+            used = [(proxy, replace(fit, parameters=_encoded(self.protection, arrays))) for proxy, fit in used]
         return super().aggregate_fit(server_round, used, failures)
 
 
@@ -149,15 +139,15 @@ def on_record(function: Callable[[Any], Any]) -> Callable[[ArrayRecord], Any]:
     return call
 
 
-def _average(protection: Protection, server_round: int, results: Fits) -> tuple[Average, Fits]:
-    fits = _by_node(protection, results)
-    average = protection.average(server_round, *_each(fits, partial(_read, protection)), len(fits))
-    return average, [fits[node] for node in average.nodes]
+def _average(protection: Protection, server_round: int, results: Fits) -> Average:
+    return protection.average(server_round, _by_node(protection, results), partial(_read, protection))
 
 
-def _count(protection: Protection, kind: str, answered: int) -> None:
+def _received(protection: Protection, kind: str, results: list[Any], failures: list[Any]) -> Screener[tuple[Any, Any]]:
     """Flower's workflows do not count a silent node as a failure, and an app may aggregate without configuring."""
-    protection.expect(kind, max(protection.asked[kind], answered))
+    received = _by_node(protection, results)
+    protection.expect(kind, max(protection.asked[kind], len(received.kept) + len(failures)))
+    return received
 
 
 def _ask_for_first_model(protection: Protection, client_manager: Any) -> Parameters:
@@ -172,19 +162,18 @@ def _ask_for_first_model(protection: Protection, client_manager: Any) -> Paramet
     needed = choices.needed(MessageType.TRAIN, count)
     proxies = client_manager.sample(min(max(count, needed), connected))
 
-    def read(answer: Any) -> Reply:
-        if error := answer.exception():
+    def read(asked: tuple[Any, Any]) -> Reply:
+        if error := asked[1].exception():
             raise Malformed(f"error: {excerpt(error)}")
         # To Flower, a client with no `get_parameters` has an empty model.
-        has_model = answer.result().status.code == Code.OK
-        return Reply.of_arrays(_decoded(protection, answer.result().parameters) if has_model else {}, None)
+        answer = asked[1].result()
+        return read_arrays(_decoded(protection, answer.parameters) if answer.status.code == Code.OK else {})
 
     with ThreadPoolExecutor() as pool:
         asked = [(p, pool.submit(p.get_parameters, GetParametersIns({}), _REPLY_SECONDS, 0)) for p in proxies]
-    replies, dropped = _each(dict(sorted(_by_node(protection, asked).items())), read)
-    form, misfits = protection.fitting(replies)
-    dropped |= misfits
-    if len(usable := [reply for node, reply in replies.items() if node not in dropped]) < needed:
+    replies = Screener(dict(sorted(_by_node(protection, asked).kept.items()))).read(read)
+    form, dropped = protection.fit_to_form(replies), replies.dropped
+    if len(usable := replies.kept.values()) < needed:
         example = "".join(f" (node {protection.names[node]}: {dropped[node]})" for node in list(dropped)[:1])
         raise InputError(
             f"the first model needs {needed} usable replies, and {len(proxies)} nodes gave {len(usable)}{example}; "
@@ -193,7 +182,7 @@ def _ask_for_first_model(protection: Protection, client_manager: Any) -> Paramet
     return _encoded(protection, first_model(form, usable))
 
 
-def _by_node(protection: Protection, results: list[tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
+def _by_node(protection: Protection, results: list[tuple[Any, Any]]) -> Screener[tuple[Any, Any]]:
     """A rule knows each client by a number, which must be the same in every round."""
     numbered: dict[int, tuple[Any, Any]] = {}
     for proxy, result in results:
@@ -201,21 +190,16 @@ def _by_node(protection: Protection, results: list[tuple[Any, Any]]) -> dict[int
         hashed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big")
         node = int(name) if name.isdecimal() and int(name) < 2**64 and str(int(name)) == name else hashed
         numbered[node], protection.names[node] = (proxy, result), proxy.cid
-    return numbered
+    return Screener(numbered)
 
 
-def _each(results: Mapping[int, tuple[Any, Any]], read: Callable[[Any], Any]) -> tuple[dict[int, Any], dict[int, str]]:
-    accepted, dropped = {}, {}
-    for node, (_, result) in results.items():
-        try:
-            accepted[node] = read(result)
-        except Malformed as reason:
-            dropped[node] = str(reason)
-    return accepted, dropped
+def _read(protection: Protection, result: tuple[Any, FitRes]) -> Reply:
+    return read_arrays(_decoded(protection, result[1].parameters), result[1].num_examples)
 
 
-def _read(protection: Protection, fit: FitRes) -> Reply:
-    return Reply.of_arrays(_decoded(protection, fit.parameters), fit.num_examples)
+def _outline(result: EvaluateRes) -> Outline:
+    sample_count(result.num_examples)
+    return outline_of(result.metrics, finite=True, under=("metrics",)) | outline_of({"loss": result.loss}, finite=True)
 
 
 def _decoded(protection: Protection, parameters: Parameters) -> dict[str, Array]:
@@ -229,5 +213,5 @@ def _decoded(protection: Protection, parameters: Parameters) -> dict[str, Array]
 
 def _encoded(protection: Protection, arrays: dict[str, Array]) -> Parameters:
     if "FedAvgAndroid" not in flower_classes(protection.strategy):
-        return Parameters([array.data for array in arrays.values()], "numpy.ndarray")
+        return Parameters([array.data for array in arrays.values()], NUMPY)
     return protection.strategy.ndarrays_to_parameters([array.numpy() for array in arrays.values()])

@@ -1,7 +1,6 @@
 """What a protected strategy keeps, and what it does alike in both of Flower's APIs."""
 
-from collections.abc import Callable, Collection, Mapping
-from statistics import median
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,6 +8,8 @@ import torch
 from flwr.app import Array, MessageType
 from torch import Tensor
 
+from hedgerow.aggregation.form import Reply, commonest
+from hedgerow.aggregation.screener import Screener
 from hedgerow.aggregation.step import Outcome
 from hedgerow.aggregation.updates import NOT_FINITE
 from hedgerow.common.errors import InputError
@@ -17,16 +18,16 @@ from hedgerow.strategies.state import entries_under, prefixed
 from . import optimisers
 from .choices import RuleSource, text_in, text_tensor
 from .defence import STATE_VERSION, Defence
-from .replies import Reply, majority
 from .wrappers import too_little_noise
 
+T = TypeVar("T")
 Result = TypeVar("Result", bound=tuple[Any, Any])
 
 
 class Average(NamedTuple):
     arrays: dict[str, Array] | None
-    nodes: list[int]
-    """Those whose updates the rule saw."""
+    used: list[Any]
+    """The replies whose updates the rule saw."""
     is_flowers: bool
     """Whether to let Flower take this same mean of them. An adaptive optimiser magnifies a difference in rounding."""
 
@@ -48,12 +49,9 @@ class Protection(Defence):
 
     def __init__(self, rule: RuleSource, **options: Any) -> None:
         super().__init__(rule, **options)
-        self.requests: dict[str, list[Any]] = {}
-        self.names: dict[int, Any] = {}
-        """What the app calls each node, where that is not its id."""
-        self._dropped: Mapping[int, str] = {}
+        self._screened: Screener[Any] = Screener({})
         self._proposed: Outcome | None = None
-        self._last_round = self._restored_round = self._offset = self._admitted = 0
+        self._last_round = self._restored_round = self._offset = 0
 
     @property
     def is_fedavg(self) -> bool:
@@ -74,60 +72,56 @@ class Protection(Defence):
     def numbered(self, server_round: int) -> int:
         return server_round + self._offset
 
-    def admit(self, replies: Mapping[int, Reply]) -> tuple[list[str] | None, dict[int, str]]:
-        """The arrays' usual order, and why each reply that `average` would drop for its arrays is dropped.
+    def admit(self, replies: Screener[Reply]) -> list[str] | None:
+        """Drop the replies that `average` would drop for their arrays, and return the arrays' usual order.
 
-        If that is most of them, none is: the app's own code may be about to unpack them.
+        If that is most of them, none is dropped: the app's own code may be about to unpack them.
         """
-        form, dropped = self.fitting(replies)
+        trial = Screener(replies.kept)
+        form = self.fit_to_form(trial)
         for key in form.shapes:
-            counts = {n: int((~np.isfinite(r.arrays[key])).sum()) for n, r in replies.items() if n not in dropped}
-            usual = majority(counts.values()) or 0
-            dropped |= {node: NOT_FINITE for node, count in counts.items() if count > usual}
-        return (list(form.shapes), dropped) if 2 * len(dropped) < len(replies) else (None, {})
+            counts = {node: int((~np.isfinite(reply.arrays[key])).sum()) for node, reply in trial.kept.items()}
+            usual = commonest(counts.values()) or 0
+            trial.dropped |= {node: NOT_FINITE for node, count in counts.items() if count > usual}
+        if 2 * len(trial.dropped) >= len(trial.replies):
+            return None
+        replies.dropped |= trial.dropped
+        return list(form.shapes)
 
-    def run_round(
-        self, server_round: int, admitted: int, dropped: Mapping[int, str], own: Callable[[], Result]
-    ) -> Result:
+    def run_round(self, server_round: int, screened: Screener[Any], own: Callable[[], Result]) -> Result:
         """Call the strategy's own aggregation, and keep the rule's new state if that gives a model."""
-        self._dropped, self._proposed, self._admitted = dropped, None, admitted
+        self._screened, self._proposed = Screener(dict.fromkeys(screened.kept), screened.dropped), None
         result = own()
-        outcome = self._proposed or Outcome(dropped=dict(dropped), skipped="the strategy aggregated nothing")
-        if result[0] is not None and self._proposed is None and admitted:
+        outcome = self._proposed or Outcome(dropped=screened.dropped, skipped="the strategy aggregated nothing")
+        if result[0] is not None and self._proposed is None and screened.kept:
             raise InputError(
                 f"{self.strategy!r} made a model without calling its parent's aggregation, so the rule was bypassed"
             )
         if result[0] is None and not outcome.skipped:
             outcome.refuse("the strategy refused the round")
-        outcome.trust = {self.names.get(node, node): share for node, share in outcome.trust.items()}
-        outcome.dropped = {self.names.get(node, node): reason for node, reason in sorted(outcome.dropped.items())}
         self._last_round = server_round
         self.end_round(server_round, outcome)
         return result
 
-    def average(
-        self, server_round: int, replies: Mapping[int, Reply], dropped: Mapping[int, str], passed: int
-    ) -> Average:
-        """`replies` are in order of arrival, which the rule does not see. `passed` counts the unreadable ones too."""
+    def average(self, server_round: int, passed: Screener[T], read: Callable[[T], Reply]) -> Average:
+        """In place of the mean of the replies that the strategy's own code has passed on, in order of arrival."""
         # A reply that the app's own code chose to leave out is not a missing one.
-        wanted = self.asked[MessageType.TRAIN] - max(self._admitted - passed, 0)
-        self.quorum = self.choices.needed(MessageType.TRAIN, wanted)
-        dropped = {node: reason for node, reason in {**dropped, **self._dropped}.items() if node not in replies}
+        left_out = max(len(self._screened.kept) - len(passed.kept), 0)
+        self.quorum = self.choices.needed(MessageType.TRAIN, self.asked[MessageType.TRAIN] - left_out)
+        kept = (replies := passed.read(read)).kept
+        replies.dropped |= {node: reason for node, reason in self._screened.dropped.items() if node not in kept}
         # An optimiser subtracts arrays, which booleans refuse and unsigned numbers get wrong.
         optimises = optimisers.has_optimiser(self.strategy)
-        arrays, self._proposed = self.propose_arrays(server_round, dict(sorted(replies.items())), dropped, optimises)
-        used = {node: reply for node, reply in replies.items() if node in self._proposed.trust}
-        return Average(arrays, list(used), arrays is not None and optimises and self._is_flowers_mean(used.values()))
+        arrays, self._proposed = self.propose_arrays(server_round, replies, optimises)
+        used = [node for node in kept if node in self._proposed.trust]
+        is_flowers = arrays is not None and optimises and self._is_flowers_mean([kept[node] for node in used])
+        return Average(arrays, [passed.replies[node] for node in used], is_flowers)
 
-    def _is_flowers_mean(self, replies: Collection[Reply]) -> bool:
-        weights = [reply.weight or 0 for reply in replies]
-        heaviest = self.weight_cap * median(weights) if self.weighted else min(weights)
-        forms = {
-            tuple((key, array.dtype, reply.stored[key].dtype) for key, array in reply.arrays.items())
-            for reply in replies
-        }
-        plain = len(forms) == 1 and not any(reply.is_delta for reply in replies)
-        return self.rule.linear and plain and 0 < max(weights) <= heaviest
+    def _is_flowers_mean(self, replies: list[Reply]) -> bool:
+        claims = [reply.samples or 0 for reply in replies]
+        uncapped = self.capped(claims) == claims if self.weighted else len(set(claims)) == 1
+        plain = len({tuple(reply.storage.items()) for reply in replies}) == 1 and not any(r.is_delta for r in replies)
+        return self.rule.linear and plain and uncapped and any(claims)
 
     def saved(self) -> dict[str, Tensor]:
         """The rule's memory and secret seed, and the optimiser's memory, for `safetensors.torch.save_file`."""

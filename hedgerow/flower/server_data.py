@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from hedgerow.common.errors import InputError
 
 from .flat import FlatModel
-from .replies import Reply
+from .replies import read_arrays
 
 ServerUpdate = Callable[[ArrayRecord], ArrayRecord]
 ServerLoss = Callable[[ArrayRecord], float]
@@ -31,11 +32,12 @@ class AppData:
         if self.server_update is None:
             raise InputError("this rule needs server_update, a function that trains the arrays on the server's data")
         if self._update is None:
-            reply = Reply.of_arrays(self.server_update(ArrayRecord(dict(self.sent))), None)
+            reply = read_arrays(self.server_update(ArrayRecord(dict(self.sent))))
             for key, shape in self.flat.form.shapes.items():
                 if key not in reply.arrays or reply.arrays[key].shape != shape:
                     raise InputError(f"server_update must return array {key!r} with shape {shape}, as the nodes do")
-            self._update = self.flat.updates([reply])[0, : self.flat.layout.trained]
+            self.flat.write_update(reply, row := np.empty(self.flat.layout.size, self.flat.precision))
+            self._update = torch.from_numpy(row[: self.flat.layout.trained])
         return self._update
 
     def loss(self, candidate: Tensor | None = None) -> float:

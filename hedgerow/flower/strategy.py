@@ -4,17 +4,15 @@ import inspect
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from statistics import median
-from typing import Any, ClassVar, NoReturn, cast
+from typing import Any, ClassVar, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from hedgerow.aggregation.updates import Updates
+from hedgerow.aggregation.screener import Screener, sample_count
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError, InputError, unknown
-from hedgerow.common.layout import Layout
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.strategies.rule import Rule
 
@@ -22,8 +20,7 @@ from .choices import RuleSource
 from .defence import Defence, log
 from .messages import new_message
 from .metrics import alike, combined
-from .replies import Reply, checked_weight, metrics_of
-from .screening import Answer, match_replies, read_each, screen
+from .replies import metrics_of, read_content
 from .server_data import ServerLoss, ServerUpdate
 from .start import CheckedStart
 from .wrappers import is_flowers
@@ -131,7 +128,6 @@ class RobustStrategy(Defence, CheckedStart):
             MessageType.TRAIN: train_metrics_aggr_fn,
             MessageType.EVALUATE: evaluate_metrics_aggr_fn,
         }
-        self._requests: dict[str, list[Message]] = {}
 
     @property
     def _defence(self) -> Defence:
@@ -145,17 +141,13 @@ class RobustStrategy(Defence, CheckedStart):
         self.begin_round(arrays)
         return self._configure(MessageType.TRAIN, self.fraction_train, server_round, arrays, config, grid)
 
-    def collect(self, replies: Iterable[Message], layout: Layout) -> Updates:
-        """The replies to the last `configure_train` that have exactly the model's keys and types, as updates."""
-        return screen(self._match(MessageType.TRAIN, replies), self._model, layout, self.weighted_by_key)
-
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord | None, MetricRecord]:
-        answers = self._match(MessageType.TRAIN, replies)
-        read, dropped = read_each(answers, lambda content: Reply.of_content(content, self.weighted_by_key))
-        arrays, outcome = self.propose_arrays(server_round, read, dropped)
+        contents = self._contents(MessageType.TRAIN, replies)
+        read = contents.read(lambda content: read_content(content, self.weighted_by_key))
+        arrays, outcome = self.propose_arrays(server_round, read)
         self.end_round(server_round, outcome)
-        weights = {node: reply.weight for node, reply in read.items() if node not in outcome.dropped}
-        metrics = self._metrics(MessageType.TRAIN, answers, weights) if len(weights) >= self.quorum else {}
+        contents.dropped |= outcome.dropped
+        metrics = self._metrics(MessageType.TRAIN, contents) if len(contents.kept) >= self.quorum else {}
         outcome.metrics = {key: value for key, value in metrics.items() if not isinstance(value, list)}
         counts = {"num-aggregated": len(outcome.trust), "num-dropped": len(outcome.dropped)}
         return None if arrays is None else ArrayRecord(arrays), MetricRecord({**metrics, **counts})
@@ -166,26 +158,24 @@ class RobustStrategy(Defence, CheckedStart):
         return self._configure(MessageType.EVALUATE, self.fraction_evaluate, server_round, arrays, config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        answers = self._match(MessageType.EVALUATE, replies)
-        weights, dropped = read_each(answers, lambda c: checked_weight(metrics_of(c).get(self.weighted_by_key)))
-        has_quorum = self.can_report(server_round, len(weights), dropped)
-        return self._metrics(MessageType.EVALUATE, answers, weights) if weights and has_quorum else None
+        contents = self._contents(MessageType.EVALUATE, replies)
+        contents.read(lambda content: sample_count(metrics_of(content).get(self.weighted_by_key)))
+        has_quorum = self.can_report(server_round, contents)
+        return self._metrics(MessageType.EVALUATE, contents) if contents.kept and has_quorum else None
 
-    def _metrics(self, kind: str, answers: dict[int, list[Answer]], claims: Mapping[int, float | None]) -> MetricRecord:
-        """The metrics of the nodes in `claims`, which holds their sample counts."""
-        contents = [cast(RecordDict, answers[node][0]) for node in claims]
+    def _metrics(self, kind: str, screened: Screener[RecordDict]) -> MetricRecord:
+        contents = dict(sorted(screened.kept.items()))
         if aggregate := self._own_aggregators[kind]:
-            usual, _ = alike(dict(enumerate(contents)), None, finite=kind == MessageType.EVALUATE)
+            usual = alike(Screener(contents), None, finite=kind == MessageType.EVALUATE)
             try:
                 return aggregate(list(usual.values()), self.weighted_by_key)
             except Exception as error:  # One node's odd value must not end the run.
                 log.warning("%s_metrics_aggr_fn failed, so this round has no such metrics: %r", kind, error)
                 return MetricRecord()
-        weights = [claim for claim in claims.values() if claim]
-        if not (self.is_fedavg and weights and len(weights) == len(contents)):
-            return combined(contents, self.weighted_by_key)
-        cap = self.weight_cap * median(weights)
-        return combined(contents, self.weighted_by_key, [min(weight, cap) for weight in weights])
+        reports = [metrics_of(content) for content in contents.values()]
+        claims = [report.get(self.weighted_by_key, 0) for report in reports]
+        weights = self.capped(claims) if self.is_fedavg and all(claims) else None
+        return MetricRecord(combined(reports, self.weighted_by_key, weights))
 
     def summary(self) -> None:
         log.info("\t└──> %s", self.describe())
@@ -204,13 +194,13 @@ class RobustStrategy(Defence, CheckedStart):
         self.expect(kind, len(nodes))
         config = ConfigRecord({**config, protocol.ROUND: server_round})
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        self._requests[kind] = [new_message(content, node, kind, self.timeout) for node in nodes]
-        return list(self._requests[kind])
+        self.requests[kind] = [new_message(content, node, kind, self.timeout) for node in nodes]
+        return list(self.requests[kind])
 
-    def _match(self, kind: str, replies: Iterable[Message]) -> dict[int, list[Answer]]:
-        if kind not in self._requests:
+    def _contents(self, kind: str, replies: Iterable[Message]) -> Screener[RecordDict]:
+        if kind not in self.requests:
             raise HedgerowError(f"call configure_{kind} before aggregate_{kind}")
-        return match_replies(self._requests[kind], replies)
+        return self.received(kind, replies).read(lambda message: message.content)
 
     def _sample(self, grid: Grid, kind: str, fraction: float, server_round: int) -> list[int]:
         # Nodes that leave do not end a run under an f that was only chosen. Its rounds change nothing instead.

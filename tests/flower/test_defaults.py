@@ -18,7 +18,7 @@ from torch import nn
 from hedgerow import InputError, make_rule, protect
 from hedgerow.flower.metrics import median_of
 from hedgerow.flower.running_statistics import running_statistics
-from hedgerow.strategies import Aggregate, DnC, Krum, Median, RobustStrategy, Rule
+from hedgerow.strategies import Aggregate, DnC, Krum, Median, RobustStrategy, Rule, Step
 
 MESSAGE, OLDER = APIS.values()
 
@@ -146,19 +146,54 @@ def test_a_run_that_only_evaluates_does_not():
     assert MESSAGE.run(strategy, Nodes(MESSAGE.app(descend)), START)[1] == 3
 
 
-def test_an_array_that_few_nodes_train_needs_an_f(entrance):
+@pytest.mark.parametrize("f", [None, 2])
+@pytest.mark.parametrize(("nodes", "size"), [([3], 1e-6), ([0, 1], 1), ([0, 1], 1e3)])
+def test_a_minority_neither_moves_an_array_nor_ends_the_run_and_is_named(entrance, caplog, f, nodes, size):
+    api, defended = entrance
+    app = api.app(lambda node, arrays: {"0": arrays["0"] + 1, "1": arrays["1"] + np.float32(size * (node in nodes))})
+    arrays, _ = api.run(strategy := defended("geomed", f=f), Nodes(app), START, rounds=2)
+    assert not arrays["1"].any() and arrays["0"] == pytest.approx(2)
+    assert {key: list(map(int, own)) for key, own in strategy.outcome.overruled.items()} == {"1": nodes}
+    assert "round 2: array '1' stays as it was" in caplog.text and f"give f={len(nodes) - 1}" in caplog.text
+
+
+def test_the_f_that_the_warning_offers_lets_an_honest_minority_train_an_array(entrance):
     api, defended = entrance
     app = api.app(lambda node, arrays: {"0": arrays["0"] + 1, "1": arrays["1"] + np.float32(node < 2)})
-    with pytest.raises(InputError, match=r"at most 2 of the nodes changed array '1'.*Give f"):
-        api.run(defended("centered-clipping:tau=10"), Nodes(app), START)
-    assert api.run(defended("centered-clipping:tau=10", f=1), Nodes(app), START)[0]["1"] == pytest.approx(2 / 7)
-    assert not api.run(defended("centered-clipping:tau=10", f=2), Nodes(app), START)[0]["1"].any()
+    strategy = defended("centered-clipping:tau=10", f=1)
+    assert api.run(strategy, Nodes(app), START)[0]["1"] == pytest.approx(2 / 7) and not strategy.outcome.overruled
 
 
-def test_a_crude_attack_on_a_frozen_array_does_not(entrance):
+def test_a_rule_sees_the_model_and_its_version_in_the_matrixs_columns(entrance):
+    seen = []
+
+    class Watching(Rule):
+        def take_step(self, updates, context, state):
+            seen.append((context.model.tolist(), context.model[context.layers["1"]].tolist(), list(context.versions)))
+            return Step(updates[0], np.eye(len(updates))[0], state, {context.ids[2]: "it looks odd"})
+
     api, defended = entrance
-    app = api.app(lambda node, arrays: {"0": arrays["0"] + 1, "1": arrays["1"] + np.float32(1e3 * (node < 2))})
-    assert not api.run(defended("geomed"), Nodes(app), START)[0]["1"].any()
+    # The count comes first, but is no column of the rule's.
+    start = {"0": np.array(7), "1": np.float32([1, 2]), "2": np.float32([[3], [4]])}
+    app = api.app(lambda node, arrays: {key: array + 1 for key, array in arrays.items()})
+    api.run(strategy := defended(Watching(f=1), start), Nodes(app), start, rounds=2)
+    assert seen == [([1, 2, 3, 4], [1, 2], [1] * 7), ([2, 3, 4, 5], [2, 3], [2] * 7)]
+    assert {int(node): reason for node, reason in strategy.outcome.reasons.items()} == {2: "it looks odd"}
+
+
+def test_a_rule_keeps_its_memory_when_the_chosen_f_rises():
+    class Counting(Rule):
+        def __post_init__(self):
+            self.rounds, self.trimmed = 0, 2 * (self.f or 0)
+
+        def reduce(self, updates):
+            self.rounds += 1
+            return Aggregate.mean_of(updates, np.ones(len(updates)))
+
+    strategy = protect(MESSAGE.strategies.FedAvg(), Counting())
+    for nodes in (4, 10):
+        MESSAGE.run(strategy, Nodes(MESSAGE.app(descend), nodes), START, rounds=2)
+    assert (strategy.rule.f, strategy.rule.trimmed, strategy.rule.rounds) == (3, 6, 4)
 
 
 def test_the_apps_own_metrics_function_is_kept_and_its_object_unchanged():

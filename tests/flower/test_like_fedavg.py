@@ -113,7 +113,7 @@ def test_arrays_that_few_nodes_train_are_trained(strategy, heads, nodes):
 def test_what_attackers_alone_may_have_changed_is_kept_and_said(caplog):
     start = {"frozen": np.zeros(1), "w": np.zeros(1)}
     arrays = one_round(CenteredClipping(f=2, tau=10), start, lambda node, _: {"frozen": [float(node < 2)], "w": [1.0]})
-    assert arrays["frozen"] == 0 and arrays["w"] == pytest.approx(1) and "'frozen', stay as they were" in caplog.text
+    assert arrays["frozen"] == 0 and arrays["w"] == pytest.approx(1) and "'frozen' stays as it was" in caplog.text
 
 
 def test_a_model_that_the_server_has_never_seen_is_not_clipped_towards_zero():

@@ -30,7 +30,7 @@ from hedgerow.experiment.config import Config
 from hedgerow.server.planning import make_plan
 from hedgerow.server.rollback import roll_back
 from hedgerow.server.secret_seed import SECRET, secret_for
-from hedgerow.strategies import make_rule
+from hedgerow.strategies import Rule, make_rule
 from hedgerow.tasks.tables.sites import SiteTable
 
 CPU, ONE_AT_A_TIME = torch.device("cpu"), threading.Lock()
@@ -156,6 +156,24 @@ def test_a_site_sends_only_what_the_manual_lists():
     listed = {"query": ("client", "protocol"), "train": ("num-examples", "loss")}
     listed["evaluate"] = ("num-examples", "loss", "accuracy")
     assert sent == {(kind, key) for kind, keys in listed.items() for key in keys}
+
+
+def test_a_reply_has_no_say_in_its_version_and_the_rule_sees_the_rounds_model(monkeypatch):
+    seen, propose = [], Rule.propose
+
+    def watch(rule, updates, *, context, **others):
+        step = propose(rule, updates, context=context, **others)
+        seen.append((list(context.versions), context.model.clone(), step))
+        return step
+
+    def lie(kind, config, reply):
+        reply.metrics.update({protocol.ROUND: 99, "version": 99})
+
+    monkeypatch.setattr(Rule, "propose", watch)
+    federate("run", 3, {0: lie}, rounds=2, strategy="median")
+    (first, before, step), (second, after, _) = seen
+    assert (first, second) == ([1, 1, 1], [2, 2, 2])
+    torch.testing.assert_close(after, before + step.update)
 
 
 def failing(kind, rounds):
