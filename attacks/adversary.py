@@ -18,10 +18,11 @@ from hedgerow.attacks.attack import (
     shared_draws,
     terms_of,
 )
-from hedgerow.attacks.trials import detached
-from hedgerow.common.attributes import Watch
+from hedgerow.common.attributes import Watch, fingerprint
+from hedgerow.common.errors import InputError
 from hedgerow.common.layout import Layout
 from hedgerow.common.tensors import Tensors, pack, placed, unpack
+from hedgerow.strategies.insight import detached, disguise, perceive
 from hedgerow.strategies.rule import Rule
 from hedgerow.strategies.state import entries_under, prefixed
 
@@ -147,7 +148,7 @@ class Adversary:
         if isinstance(self.attack, InformedAttack) and (attackers := set(self.attacking(round_number, ids))):
             for place, client in enumerate(ids):
                 if client in attackers:
-                    rule.disguise(updates[place, : self.trained], client)
+                    disguise(rule, updates[place, : self.trained], client)
 
     def end_round(self) -> None:
         """From now on `state` includes this round. One that is abandoned half-way leaves no trace there."""
@@ -164,7 +165,7 @@ class Adversary:
 
 def _perceived(rows: Tensor, ids: Sequence[int], scene: Scene) -> Tensor:
     trained = rows[:, : scene.trained]
-    perceived = scene.rule.perceive(trained, ids) if scene.rule else trained
+    perceived = perceive(scene.rule, trained, ids) if scene.rule else trained
     if perceived is trained:
         return rows
     return perceived if perceived.shape == rows.shape else torch.cat([perceived, rows[:, scene.trained :]], dim=1)
@@ -179,8 +180,15 @@ def _rows_of(attackers: Sequence[int], seen: Sequence[int], rows: Tensor, like: 
 
 
 def _learn(attack: InformedAttack, rows: Tensor, scene: Scene) -> Knowledge:
+    # The training hooks run on a copy, perhaps in another process, where they would read stale attributes.
+    before = fingerprint(vars(attack)) if attack.trains and not attack.has_memory else None
     knowledge = attack.observe(rows, scene)
-    if not attack.has_memory:
+    if before is not None and before != fingerprint(vars(attack)):
+        raise InputError(
+            f"{attack.name}.observe writes to the attack, which the attackers' training would not see; "
+            "return those values and read work.knowledge in train, or keep them with state and restore"
+        )
+    if attack.trains or not attack.has_memory:
         return knowledge
     # Forging may read and write the memory, so it happens once, here.
     forged = {FORGED: attack.forge(knowledge)}

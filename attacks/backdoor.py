@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.attacks.work import takes_cohorts
 from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
@@ -80,11 +81,13 @@ class Backdoor(Attack):
         corner.copy_(torch.where((rows[:, None] + columns) % 2 == 0, lightest, darkest))
         return result
 
+    @takes_cohorts
     def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        count = max(round(self.share * labels.shape[1]), 1)
+        axis, count = labels.ndim - 1, max(round(self.share * labels.shape[-1]), 1)
         inputs, labels = inputs.clone(), labels.clone()
-        inputs[:, :count] = self._taught(inputs[:, :count].flatten(0, 1)).unflatten(0, (-1, count))
-        labels[:, :count] = self.target
+        chosen = inputs.narrow(axis, 0, count)
+        chosen.copy_(self._taught(chosen.flatten(0, axis)).reshape_as(chosen))
+        labels[..., :count] = self.target
         return inputs, labels
 
     def on_update(self, update: Tensor, random: np.random.Generator) -> None:

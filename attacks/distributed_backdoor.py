@@ -1,5 +1,4 @@
-from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -8,11 +7,12 @@ from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS
 from hedgerow.attacks.backdoor import Backdoor
+from hedgerow.attacks.remembering import WithMemory
 from hedgerow.common.errors import InputError
 
 
 @ATTACKS.register("distributed-backdoor")
-class DistributedBackdoor(Backdoor):
+class DistributedBackdoor(Backdoor, WithMemory):
     r"""Each attacker teaches one of the trigger's `parts`. Success is measured with the whole, which none has used.
 
     The mask $\alpha$ of `backdoor` is split into masks that do not overlap:
@@ -37,8 +37,6 @@ class DistributedBackdoor(Backdoor):
         (tensor([[[0., 1., 2., 0., 4., 0.]]]), tensor([[0]]))
     """
 
-    _turns: ClassVar[int] = 0
-
     parts: Annotated[int, Field(ge=2, le=1000)] = 4
 
     def check_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> None:
@@ -58,10 +56,8 @@ class DistributedBackdoor(Backdoor):
 
     def on_update(self, update: Tensor, random: np.random.Generator) -> None:
         super().on_update(update, random)
-        vars(self)["_turns"] = self._turns + 1
+        self.restore({"turns": torch.tensor(self._turns + 1)})
 
-    def state(self) -> dict[str, Tensor]:
-        return {"turns": torch.tensor(self._turns)}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        vars(self)["_turns"] = int(state["turns"])
+    @property
+    def _turns(self) -> int:
+        return int(self._memory.get("turns", 0))

@@ -1,58 +1,26 @@
 """Backdoors that size or shape their update by what they know of the round."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
 from hedgerow.attacks.backdoor import Backdoor
-from hedgerow.attacks.remembering import typical_length, unit
-from hedgerow.common.errors import InputError
+from hedgerow.attacks.remembering import WithMemory, typical_length, unit
+from hedgerow.attacks.work import AttackWork
 
 
 class InformedBackdoor(Backdoor, InformedAttack):
-    """Trains as `backdoor` does, once it has been told about the round. Until then, as in a rehearsal, it is honest."""
-
-    _told: ClassVar[Knowledge | None] = None
-    _memory: ClassVar[Mapping[str, Tensor]] = {}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.jitter:
-            raise InputError(f"{self.name} trains its update, so jitter does not apply")
-
-    @property
-    def trains(self) -> bool:
-        return True
+    """Trains as `backdoor` does, and shapes the result."""
 
     def shape(self, update: Tensor, knowledge: Knowledge) -> None:
         """Alter, in place, the trained update."""
 
-    def forge(self, knowledge: Knowledge) -> Tensor:
-        # Training writes over it.
-        return torch.zeros(1)
-
-    def forge_into(self, rows: Tensor, knowledge: Knowledge, randoms: Sequence[np.random.Generator]) -> None:
-        vars(self)["_told"] = knowledge
-
-    def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        return (inputs, labels) if self._told is None else super().on_batch(inputs, labels, classes)
-
-    def on_update(self, update: Tensor, random: np.random.Generator) -> None:
-        if (knowledge := vars(self).pop("_told", None)) is not None:
-            self.shape(update, knowledge)
-            super().on_update(update, random)
-
-    # With a memory, the attackers take turns, and each is one object from `forge_into` to `on_update`.
-    def state(self) -> dict[str, Tensor]:
-        return dict(self._memory)
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        vars(self)["_memory"] = dict(state)
+    def train(self, work: AttackWork) -> Tensor:
+        self.shape(update := work.train(), work.knowledge)
+        return update
 
 
 @ATTACKS.register("model-replacement")
@@ -120,7 +88,7 @@ class ConstrainedBackdoor(InformedBackdoor):
 
 
 @ATTACKS.register("neurotoxin")
-class Neurotoxin(InformedBackdoor):
+class Neurotoxin(Backdoor, WithMemory, InformedAttack):
     r"""A backdoor kept out of the `top` share of coordinates that honest training moves most, so that it lasts.
 
     With $S$ those coordinates, the gradient $g$ of each local step becomes
@@ -155,6 +123,5 @@ class Neurotoxin(InformedBackdoor):
             self.restore({"model": model})
         return {"allowed": allowed}
 
-    def on_gradient(self, descent: Tensor) -> None:
-        if self._told is not None:
-            descent.mul_(self._told["allowed"][: descent.shape[1]])
+    def train(self, work: AttackWork) -> Tensor:
+        return work.train(on_gradient=lambda descent: self.on_gradient(descent.mul_(work.knowledge["allowed"])))

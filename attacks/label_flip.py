@@ -1,6 +1,7 @@
 from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.attacks.work import takes_cohorts
 from hedgerow.common.errors import InputError
 
 
@@ -27,5 +28,6 @@ class LabelFlip(Attack):
         if labels.ndim != 1 or labels.is_floating_point():
             raise InputError(f"{self.name} needs one class for each sample, which this task does not have")
 
+    @takes_cohorts
     def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         return inputs, classes - labels - 1

@@ -1,4 +1,4 @@
-"""The base of the built-in attacks that have a memory."""
+"""The bases of the built-in attacks that have a memory."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from hedgerow.attacks.attack import InformedAttack, Knowledge, Scene
+from hedgerow.attacks.attack import Attack, InformedAttack, Knowledge, Scene
 from hedgerow.numerics.geometry import row_norms
 
 Memory = dict[str, Tensor]
@@ -17,11 +17,25 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Remembering(InformedAttack):
+class WithMemory(Attack):
+    """`_memory` is its state. Replace it through `restore`, and never write into it or its tensors."""
+
+    _memory: ClassVar[Mapping[str, Tensor]] = {}
+
+    def state(self) -> dict[str, Tensor]:
+        return dict(self._memory)
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        vars(self)["_memory"] = dict(state)
+
+    def _state_for_later(self) -> Callable[[], dict[str, Tensor]]:
+        return copy.copy(self).state
+
+
+class Remembering(WithMemory, InformedAttack):
     """Write `devise`. It sees the trained columns alone; the attackers' statistics are the honest mean's."""
 
     needs_others = True
-    _memory: ClassVar[Mapping[str, Tensor]] = {}
 
     def devise(self, honest: Tensor, scene: Scene, memory: Memory) -> Tensor:
         """One update, or a row for each attacker. Assign to `memory`, but never write into one of its tensors."""
@@ -38,15 +52,6 @@ class Remembering(InformedAttack):
 
     def forge(self, knowledge: Knowledge) -> Tensor:
         return knowledge["update"]
-
-    def state(self) -> dict[str, Tensor]:
-        return dict(self._memory)
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        vars(self)["_memory"] = dict(state)
-
-    def _state_for_later(self) -> Callable[[], dict[str, Tensor]]:
-        return copy.copy(self).state
 
 
 def count(memory: Memory, key: str = "rounds") -> int:

@@ -3,6 +3,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.attacks.work import TrainingHooks
 
 
 @ATTACKS.register("sign-flip")
@@ -32,11 +33,10 @@ class SignFlip(Attack):
 
     limit: PositiveFloat | None = None
 
-    _gradient_sign = -1
-
-    @property
-    def _loss_limit(self) -> float:
-        return min(self.limit or torch.inf, torch.finfo(torch.float32).max)
-
     def on_gradient(self, descent: Tensor) -> None:
         descent.neg_()
+
+    def _training_hooks(self) -> TrainingHooks:
+        limit = min(self.limit or torch.inf, torch.finfo(torch.float32).max)
+        hooks, only_negates = super()._training_hooks(), type(self).on_gradient is SignFlip.on_gradient
+        return (hooks._replace(on_gradient=Tensor.neg_, sign=-1) if only_negates else hooks)._replace(loss_limit=limit)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from hedgerow.attacks.attack import ATTACKS
 from hedgerow.attacks.label_flip import LabelFlip
+from hedgerow.attacks.work import takes_cohorts
 from hedgerow.common.errors import InputError
 
 
@@ -42,6 +43,7 @@ class TargetedFlip(LabelFlip):
     def _flips(self, labels: Tensor) -> Tensor:
         return (labels >= self.source) & (labels < self.source + self.classes)
 
+    @takes_cohorts
     def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         return inputs, labels.masked_fill(self._flips(labels), self.target)
 

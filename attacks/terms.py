@@ -1,4 +1,4 @@
-"""What any attack's spec may add: when it attacks, and that it sees less than the run allows."""
+"""What any attack's spec may add: when it attacks, that it sees less than the run allows, and a false size."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal
@@ -21,6 +21,8 @@ class Terms(Component):
     on: Round | None = None
     off: Round | None = None
     knowledge: Literal["colluding"] | None = None
+    claims: Annotated[float, Field(gt=0, le=10**6)] = 1.0
+    """The attackers report this many times their number of samples."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,64 +1,99 @@
 """The client: a trainer, with the hooks that an attack overrides."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from hedgerow.algorithms import make_algorithm
-from hedgerow.algorithms.privacy import check_privacy
 from hedgerow.attacks import Attack, InformedAttack, Knowledge, Scene
-from hedgerow.attacks.attack import Moment, own_draws, shared_draws
-from hedgerow.common.randomness import Purpose, stream
+from hedgerow.attacks.attack import Moment, alter_update, shared_draws
+from hedgerow.client.attacking import MemberWork
+from hedgerow.common.errors import InputError
+from hedgerow.common.modules import copy_to_train
+from hedgerow.common.randomness import Purpose, globals_seeded, stream
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.config import Training
-from hedgerow.numerics.privacy import privatise
 from hedgerow.tasks import Dataset, Samples
 from hedgerow.training.trainer import Trainer
 from hedgerow.training.work import Carried
 
 
 class Client(Trainer):
-    """Attacks override `trains` and the three `on_` hooks; see `Attack`."""
+    """`train` is what an honest client does. `update` is the same, unless an attack is mixed in."""
 
-    trains = True
+    attack: Attack | None = None
 
     def __init__(
         self, settings: Training, dataset: Dataset, model: nn.Module, samples: Samples, rows: Mapping[int, np.ndarray]
     ) -> None:
         Trainer.__init__(self, settings, dataset, model, samples, rows, algorithm := make_algorithm(settings.algorithm))
-        check_privacy(settings, algorithm, self.layout)
-
-    def train(
-        self, weights: Tensor, round_number: int, rate: float, out: Tensor, carried: Carried | None = None
-    ) -> Tensor:
-        """Under differential privacy an honest client clips and noises its update, and withholds all else."""
-        losses, settings = Trainer.train(self, weights, round_number, rate, out, carried), self.settings
-        if not settings.privacy_noise or isinstance(self, Attack):
-            return losses
-        for row in out:
-            privatise(row, settings.privacy_clip, settings.privacy_noise)
-        if carried:
-            carried.reported = []
-        return losses.fill_(math.nan)
-
-    def _alters_batches(self) -> bool:
-        return type(self).on_batch not in (Trainer.on_batch, Attack.on_batch)
-
-    def on_update(self, update: Tensor, random: np.random.Generator) -> None:
-        pass
+        self._sends_gradients = algorithm.sends_gradients
+        if attack := self.attack:
+            self._model = copy_to_train(model) if attack.defines("train") else None
+            # Its hooks may read these two of the client's, unless it has its own use for the names.
+            lent = {"settings": settings, "layout": self.layout}
+            vars(attack).update({name: value for name, value in lent.items() if not hasattr(attack, name)})
 
     def update(
-        self, weights: Tensor, round_number: int, rate: float, out: Tensor, carried: Carried | None = None
+        self,
+        weights: Tensor,
+        round_number: int,
+        rate: float,
+        out: Tensor,
+        carried: Carried | None = None,
+        knowledge: Knowledge | None = None,
     ) -> Tensor | None:
         """Write each member's update into its row of `out`. Returns their mean losses, if they trained."""
-        losses = self.train(weights, round_number, rate, out, carried) if self.trains else None
-        if type(self).on_update is not Client.on_update:
+        attack, work, losses = self.attack, (weights, round_number, rate, out, carried or Carried()), None
+        if attack is None:
+            return self.train(*work)
+        if attack.defines("train"):
+            losses = self._train_each(attack, *work, knowledge or {})
+        elif attack.trains:
+            losses = self.train(*work, self.hooks)
+        if isinstance(attack, InformedAttack) and attack.trains and knowledge is not None:
+            attack.forge_into(out, knowledge, _attack_streams(self, round_number))
+        if attack.defines("on_update"):
             for row, random in zip(out, _attack_streams(self, round_number), strict=True):
-                with own_draws(self, random, row.device):
-                    self.on_update(row, random)
+                alter_update(attack, row, random)
+        return losses
+
+    def _train_each(
+        self,
+        attack: Attack,
+        weights: Tensor,
+        round_number: int,
+        rate: float,
+        out: Tensor,
+        carried: Carried,
+        knowledge: Knowledge,
+    ) -> Tensor:
+        assert self._model is not None
+        losses, carried.reported = out.new_full((len(out),), math.nan), [{} for _ in out]
+        for place, (shard, random) in enumerate(zip(self.shards, _attack_streams(self, round_number), strict=True)):
+            member, memory = copy.copy(self), None if carried.memory is None else carried.memory[place : place + 1]
+            member.shards, given = [shard], Carried(carried.statistics, memory, carried.broadcast)
+            # The first child stream is that of `vary` and `on_update`.
+            _, for_globals, own = random.spawn(3)
+            told = {key: value.clone() for key, value in knowledge.items()}
+            work = MemberWork(round_number, rate, weights, told, own, member, self._model, self._sends_gradients, given)
+            with globals_seeded(for_globals, out.device), torch.enable_grad():
+                update = attack.train(work)
+            if not isinstance(update, Tensor) or update.shape != weights.shape:
+                raise InputError(
+                    f"{attack.name}.train must return a vector of {len(weights):,} values, "
+                    "as work.train() and work.update_of(model) do"
+                )
+            out[place] = update.detach()
+            if work.last:
+                losses[place : place + 1], trained = work.last
+                carried.reported[place] = trained.reported[0]
+                if memory is not None and trained.memory is not None:
+                    memory.copy_(trained.memory)
         return losses
 
 
@@ -73,7 +108,7 @@ def attack_with(
     """The round of a client that has this attack mixed in. Returns its losses, and the memory if it was lent one."""
     weights, round_number, _, out = work
     # An attack's memory is in one object, whichever hook reads it.
-    attacker: Any = client if attack.has_memory else attack
+    attacker = client.attack if client.attack and attack.has_memory else attack
     if memory or (memory is not None and attacker.state()):
         attacker.restore({key: value.clone() for key, value in memory.items()})
     if isinstance(attacker, InformedAttack):
@@ -81,11 +116,13 @@ def attack_with(
             if knowledge is None:
                 # With nothing overheard, their own updates are all that the attackers know.
                 client.train(*work, carried.for_rehearsal())
+                if not out.isfinite().all():
+                    return None, memory
                 scene = Scene(max(client.settings.clients, 2), len(out), round=round_number, model=weights)
-                knowledge = attacker.observe(out, scene) if out.isfinite().all() else None
-            if knowledge is not None:
+                knowledge = attacker.observe(out, scene)
+            if not attacker.trains:
                 attacker.forge_into(out, knowledge, _attack_streams(client, round_number))
-    return client.update(*work, carried), None if memory is None else attacker.state()
+    return client.update(*work, carried, knowledge), None if memory is None else attacker.state()
 
 
 def _attack_streams(client: Client, round_number: int) -> list[np.random.Generator]:

@@ -1,32 +1,18 @@
-"""What a client does with the model, and what the server does with the aggregate."""
+"""What a client does with the model, and what the server does with the aggregate. Each file here is found by itself."""
 
+from typing import TYPE_CHECKING, Any
+
+from hedgerow.common.spec import import_folder
 from hedgerow.training.work import LocalWork
 
 from .algorithm import ALGORITHMS, Algorithm, make_algorithm
-from .client_momentum import ClientMomentum
-from .fedadam import FedAdam
-from .fedavg import FedAvg, FedSGD, Minibatch
-from .fedprox import FedProx
-from .local import Local
-from .mocha import Mocha
-from .pooled import Pooled
-from .reptile import Reptile
-from .scaffold import Scaffold
 
-__all__ = [
-    "ALGORITHMS",
-    "Algorithm",
-    "ClientMomentum",
-    "FedAdam",
-    "FedAvg",
-    "FedProx",
-    "FedSGD",
-    "Local",
-    "LocalWork",
-    "Minibatch",
-    "Mocha",
-    "Pooled",
-    "Reptile",
-    "Scaffold",
-    "make_algorithm",
-]
+import_folder(__name__)
+globals().update(_BUILT_IN := {algorithm.__name__: algorithm for algorithm in ALGORITHMS.values()})
+
+__all__ = ["ALGORITHMS", "Algorithm", "LocalWork", "make_algorithm"]
+__all__ += _BUILT_IN  # pyright: ignore[reportUnsupportedDunderAll]
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

@@ -38,6 +38,18 @@ class Algorithm(Component):
     aggregates: ClassVar[bool] = True
     """Whether updates pass through the rule. If not, it defines `solver`."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.broadcasts and (type(self).broadcast is Algorithm.broadcast or not self.remembers_clients):
+            raise InputError(f"{self.name} sets broadcasts, so it needs broadcast() and remembers_clients = True")
+
+    @classmethod
+    def _idle_hooks(cls) -> dict[str, str]:
+        if not cls.aggregates:
+            return dict.fromkeys(("server_step", "broadcast"), "this algorithm aggregates no updates")
+        idle = {"solver": "set aggregates = False"}
+        return idle if cls.broadcasts else idle | {"broadcast": "set broadcasts = True"}
+
     def train(self, work: LocalWork) -> None:
         """The clients' half. It runs for several clients at once."""
         work.gradient() if self.sends_gradients else work.descend()

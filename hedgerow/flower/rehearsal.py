@@ -12,12 +12,14 @@ from flwr.app import ConfigRecord, Context, RecordDict
 from torch import Tensor
 
 from hedgerow.attacks import Attack, InformedAttack, Scene, make_attack
-from hedgerow.attacks.attack import is_active, seed_attack, terms_of
+from hedgerow.attacks.attack import Moment, alter_update, is_active, seed_attack, shared_draws, terms_of
 from hedgerow.common.errors import InputError, unknown
 from hedgerow.common.layout import Layout
+from hedgerow.common.mistakes import refuse_copy
 from hedgerow.common.randomness import Purpose, globals_seeded, stream
 from hedgerow.common.tensors import pack, unpack
 from hedgerow.strategies.chain import make_rule
+from hedgerow.strategies.context import RoundContext
 
 from .alteration import Alteration, Arrays, Training
 from .clients import wrap
@@ -60,8 +62,13 @@ def attacked(
     behaviour = make_attack(attack)
     if behaviour is None:
         return app
-    if type(behaviour).on_batch is not Attack.on_batch:
-        raise InputError(f"{behaviour.name} needs the training batches, which a wrapper cannot see; use `hedgerow run`")
+    if idle := behaviour.defines("on_batch", "train", "check_batch", "goal_metrics"):
+        raise InputError(
+            f"{behaviour.name}.{idle[0]} needs the model or the training batches, which a wrapper cannot see; "
+            "use `hedgerow run`"
+        )
+    if terms_of(behaviour).claims != 1:
+        raise InputError("a wrapper alters only the update, so it takes no claims; use `hedgerow run`")
     knowledge = knowledge or ("colluding" if behaviour.needs_others else "own")
     if knowledge not in ("own", "colluding", "omniscient"):
         raise unknown("knowledge", str(knowledge), ["own", "colluding", "omniscient"])
@@ -117,24 +124,36 @@ class _Rehearsal(Alteration):
     def _forge(self, attack: Attack, update: Tensor, training: Training, layout: Layout, number: int) -> None:
         node = zlib.crc32(str(training.context.node_config.get(_PARTITION, training.context.node_id)).encode())
         own_random = stream(self.seed, Purpose.ATTACK, node, number)
+        knowledge = {}
+        spies = isinstance(attack, InformedAttack) and self.knowledge != "own"
+        if not spies and attack.defines("check") and _PARTITIONS in training.context.node_config:
+            attackers, honest = self._sides(training.context)
+            attack.check(Scene(len(attackers + honest), len(attackers)))
         if isinstance(attack, InformedAttack):
             seen, scene = update[None], Scene(clients=2, attackers=1)
-            if self.knowledge != "own":
+            if spies:
                 seen, scene = self._spy(training, layout, number)
                 attack.check(scene)
             model = _vector(training.start, layout)
-            scene = replace(scene, trained=layout.trained, layout=layout, round=number, model=model)
-            attack.forge_into(update[None], attack.observe(seen, scene), [own_random])
-        attack.on_gradient(update[None, : layout.trained])
-        attack.on_update(update, own_random)
+            context = RoundContext(round=number, model=model[: layout.trained])
+            rule = scene.rule and scene.rule.in_round(context)
+            scene = replace(scene, rule=rule, trained=layout.trained, layout=layout, round=number, model=model)
+            with shared_draws(attack, Moment.OBSERVING, number):
+                knowledge = attack.observe(seen, scene)
+        if attack.trains:
+            with globals_seeded(stream(self.seed, Purpose.PLUGIN_TRAINING, node, number)):
+                descent = update[None, : layout.trained]
+                refuse_copy("on_gradient", attack.on_gradient(descent), descent)
+        if isinstance(attack, InformedAttack):
+            with shared_draws(attack, Moment.FORGING, number):
+                attack.forge_into(update[None], knowledge, [own_random])
+        alter_update(attack, update, own_random)
 
     def _spy(self, training: Training, layout: Layout, number: int) -> tuple[Tensor, Scene]:
         """The honest updates that the attackers know. Each attacker trains them with the same seeds, so all agree."""
         assert training.train_as
         context, rows = training.context, []
-        everyone = self._partitions(context)
-        attackers = [node for node in everyone if self.applies(_as_node(context, node))]
-        honest = [node for node in everyone if node not in attackers]
+        attackers, honest = self._sides(context)
         for node in attackers if self.knowledge == "colluding" else honest:
             other = _as_node(context, node)
             with globals_seeded(stream(self.seed, Purpose.TRAINING, node, number)):
@@ -143,7 +162,13 @@ class _Rehearsal(Alteration):
         if not rows:
             raise InputError("omniscient attackers need at least one honest node")
         rule = make_rule(self.rule, len(attackers), self.seed) if self.rule else None
-        return torch.stack(rows), Scene(len(everyone), len(attackers), rule, ids=attackers + honest)
+        return torch.stack(rows), Scene(len(attackers + honest), len(attackers), rule, ids=attackers + honest)
+
+    def _sides(self, context: Context) -> tuple[list[int], list[int]]:
+        """The attackers' partitions, and the honest ones."""
+        everyone = self._partitions(context)
+        attackers = [node for node in everyone if self.applies(_as_node(context, node))]
+        return attackers, [node for node in everyone if node not in attackers]
 
     def _partitions(self, context: Context) -> list[int]:
         if _PARTITIONS in context.node_config:

@@ -17,7 +17,7 @@ def train_keyed(train: Callable[[LocalWork], None], work: LocalWork, client: int
     memory = work.memory.clone() if len(work.memory) > 1 and work.memory.stride(0) else None
     source = stream(work.settings.seed, Purpose.PLUGIN_TRAINING, client, work.round)
     with globals_seeded(source, work.weights.device) as has_drawn:
-        train(work)
+        work._follow(train)
         if len(work.memory) == 1 or not has_drawn():
             return True
     if memory is not None:

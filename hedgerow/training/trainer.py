@@ -1,12 +1,14 @@
 """Training a cohort of clients at once. A networked client is a cohort of one."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hedgerow.attacks.work import Batch, TrainingHooks
 from hedgerow.common.attributes import plugin_classes
 from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
@@ -25,6 +27,8 @@ from .precision import PRECISIONS
 from .shard import Shard
 from .work import Carried, LocalWork
 
+HONEST = TrainingHooks()
+
 
 class Recipe(Protocol):
     """The clients' half of an algorithm."""
@@ -35,12 +39,9 @@ class Recipe(Protocol):
 
 
 class Trainer:
-    # Attacks are mixed into a subclass, so whatever they need not see has a name that no parameter could take.
-
-    _gradient_sign = 1
-    """Set beside an `on_gradient` that only multiplies by it."""
-    _loss_limit = 0.0
-    """A local step whose loss is past this has no gradient. Zero is no limit."""
+    hooks = HONEST
+    """An attack that is mixed in overrides these."""
+    _may_be_sparse = True
 
     def __init__(
         self,
@@ -70,11 +71,7 @@ class Trainer:
         )
         self.descent.precision = PRECISIONS[settings.precision]
         self._padded_to = settings.batch_size if self._pads() else 0
-        self._sparse = sparse_steps(settings, self.descent, dataset, samples) if self._knows_gradient() else None
-
-    def _knows_gradient(self) -> bool:
-        """False if a hook must see each step's gradient, which sparse steps never form."""
-        return "_gradient_sign" in next(vars(kind) for kind in type(self).__mro__ if "on_gradient" in vars(kind))
+        self._sparse = sparse_steps(settings, self.descent, dataset, samples) if self._may_be_sparse else None
 
     def _pads(self) -> bool:
         """Whether short batches are padded, so that unequal clients share each call.
@@ -82,15 +79,12 @@ class Trainer:
         Padding changes rounding, so the choice never depends on who is in the cohort.
         """
         settings, descent = self.settings, self.descent
-        if self._sees_batches() or settings.partition == "iid" or not isinstance(descent, DenseDescent):
+        if self._sees_batches(self.hooks) or settings.partition == "iid" or not isinstance(descent, DenseDescent):
             return False
         return descent.gains_from_padding(settings.batch_size, self.samples.labels.device)
 
-    def _sees_batches(self) -> bool:
-        return self._alters_batches() or type(self.dataset).augment is not Dataset.augment
-
-    def _alters_batches(self) -> bool:
-        return type(self).on_batch is not Trainer.on_batch
+    def _sees_batches(self, hooks: TrainingHooks) -> bool:
+        return hooks.on_batch is not None or type(self.dataset).augment is not Dataset.augment
 
     def seat(self, rows: Mapping[int, np.ndarray]) -> None:
         """Make these clients the cohort's members."""
@@ -116,15 +110,15 @@ class Trainer:
             return labels
         return with_weights(labels, torch.stack([self._class_weights[shard.client] for shard in shards]))
 
-    def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        return inputs, labels
-
-    def on_gradient(self, descent: Tensor) -> None:
-        pass
-
     @torch.no_grad()
     def train(
-        self, weights: Tensor, round_number: int, rate: float, out: Tensor, carried: Carried | None = None
+        self,
+        weights: Tensor,
+        round_number: int,
+        rate: float,
+        out: Tensor,
+        carried: Carried | None = None,
+        hooks: TrainingHooks = HONEST,
     ) -> Tensor:
         """Write each member's update into its row of `out`, and return their mean losses."""
         carried, losses, start = carried or Carried(), out.new_zeros(len(out)), 0
@@ -132,16 +126,17 @@ class Trainer:
         memory = nothing.expand(len(out), -1) if carried.memory is None else carried.memory
         broadcast = nothing if carried.broadcast is None else carried.broadcast
         carried.reported = []
-        plugin, alone = plugin_classes(type(self._recipe)) or plugin_classes(type(self)), False
+        plugin, alone = plugin_classes(type(self._recipe)) or hooks.may_draw, False
+        sparse = partial(self._sparse_steps, hooks) if self._sparse and (hooks.sign or not hooks.on_gradient) else None
+        manner = 0 if hooks.on_batch else self._padded_to, hooks.loss_limit, sparse
         while start < len(out):
             # Equal chunks, so that no small last one wastes a pass.
             part = slice(start, start + 1 if alone else start - (-len(out) // -(-len(out) // self.chunk)))
             shards = self.shards[part]
             statistics = [dict(carried.statistics) for _ in shards]
             given = self.settings, round_number, rate, weights, memory[part], broadcast, shards
-            manner = self._padded_to, self._loss_limit, self._sparse and self._sparse_steps
             try:
-                work = LocalWork(*given, self._gradient, out[part], losses[part], statistics, *manner)
+                work = LocalWork(*given, partial(self._gradient, hooks), out[part], losses[part], statistics, *manner)
                 if not plugin:
                     self._recipe.train(work)
                 elif not train_keyed(self._recipe.train, work, shards[0].client):
@@ -171,12 +166,13 @@ class Trainer:
         out, losses = joined.new_empty(members, len(joined)), joined.new_zeros(members, len(weights))
         nothing = joined.new_zeros(1).expand_as(out)
         given = self.settings, round_number, rate, joined, nothing, nothing[0], self.shards
-        manner = self._padded_to, self._loss_limit
+        manner = self._padded_to, self.hooks.loss_limit
         self._recipe.train(LocalWork(*given, self._gradients_of_models, out, losses, [{}] * members, *manner))
         return out.view(members, *weights.shape), losses
 
     def _sparse_steps(
         self,
+        hooks: TrainingHooks,
         shard: Shard,
         weights: Tensor,
         batches: Sequence[np.ndarray],
@@ -185,15 +181,16 @@ class Trainer:
         out: Tensor,
     ) -> float:
         def altered(rows: np.ndarray) -> tuple[Tensor, Tensor]:
-            inputs, labels = self._batch(rows[None], [random], [shard])
+            inputs, labels = self.batch(rows[None], [random], hooks)
             return inputs[0], labels[0]
 
         assert self._sparse
-        hook = altered if self._sees_batches() else None
-        return self._sparse.descend(weights, batches, hook, random, rate * self._gradient_sign, self._loss_limit, out)
+        hook = altered if self._sees_batches(hooks) else None
+        return self._sparse.descend(weights, batches, hook, random, rate * (hooks.sign or 1), hooks.loss_limit, out)
 
     def _gradient(
         self,
+        hooks: TrainingHooks,
         rows: np.ndarray,
         weights: Tensor,
         randoms: Randoms,
@@ -201,29 +198,31 @@ class Trainer:
         moved: Statistics,
         shards: Sequence[Shard],
     ) -> Tensor:
-        return self._descend(rows, weights, *self._batch(rows, randoms, shards), randoms, out, moved)
+        inputs, labels = self.batch(rows, randoms, hooks)
+        return self._descend(hooks, rows, weights, inputs, self._targets(labels, shards), randoms, out, moved)
 
     def _gradients_of_models(
         self, rows: np.ndarray, weights: Tensor, randoms: Randoms, out: Tensor, _: Statistics, shards: Sequence[Shard]
     ) -> Tensor:
         size, models = self.layout.size, out.shape[1] // self.layout.size
-        inputs, targets = (
-            side[:, None].expand(-1, models, *side.shape[1:]) for side in self._batch(rows, randoms, shards)
-        )
+        inputs, labels = self.batch(rows, randoms, self.hooks)
+        sides = inputs, self._targets(labels, shards)
+        inputs, targets = (side[:, None].expand(-1, models, *side.shape[1:]) for side in sides)
         each = weights.expand_as(out).reshape(-1, size), inputs.flatten(0, 1), targets.flatten(0, 1)
-        return self._descend(rows, *each, randoms, out.view(-1, size), ()).view(-1, models)
+        return self._descend(self.hooks, rows, *each, randoms, out.view(-1, size), ()).view(-1, models)
 
-    def _batch(self, rows: np.ndarray, randoms: Randoms, shards: Sequence[Shard]) -> tuple[Tensor, Tensor]:
+    def batch(self, rows: np.ndarray, randoms: Randoms, hooks: TrainingHooks) -> Batch:
+        """The inputs and labels of these samples. There is a row of indices, and a stream, for each client."""
         chosen = to_device(np.where(rows < 0, rows[:, :1], rows).ravel(), self.samples.labels.device)
         batch = self.dataset.batch(Samples(*(side.index_select(0, chosen) for side in self.samples)))
-        inputs, labels = (side.unflatten(0, (len(shards), -1)) for side in batch)
+        inputs, labels = (side.unflatten(0, (len(rows), -1)) for side in batch)
         if self.settings.augment:
             inputs = self.dataset.augment(inputs, list(randoms))
-        inputs, labels = self.on_batch(inputs, labels, self.dataset.class_count)
-        return inputs, self._targets(labels, shards)
+        return hooks.on_batch(inputs, labels, self.dataset.class_count) if hooks.on_batch else (inputs, labels)
 
     def _descend(
         self,
+        hooks: TrainingHooks,
         rows: np.ndarray,
         weights: Tensor,
         inputs: Tensor,
@@ -239,5 +238,6 @@ class Trainer:
         descent = out[:, : self.layout.trained]
         if limit := self.settings.gradient_limit:
             descent.mul_((limit / descent.norm(dim=1, keepdim=True)).clamp(max=1))
-        self.on_gradient(descent)
+        if hooks.on_gradient:
+            hooks.on_gradient(descent)
         return losses

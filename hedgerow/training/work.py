@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from hedgerow.common.devices import to_device
+from hedgerow.common.errors import InputError
+from hedgerow.common.mistakes import refuse_copy
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.config import Training
@@ -22,6 +24,10 @@ Adjust = Callable[[Tensor, Tensor, slice], object]
 TakeGradient = Callable[[np.ndarray, Tensor, Randoms, Tensor, Statistics, Sequence[Shard]], Tensor]
 TakeSteps = Callable[[Shard, Tensor, Sequence[np.ndarray], np.random.Generator, float, Tensor], float]
 """All of one client's steps of plain SGD at once. It writes the update, and returns the mean loss."""
+
+
+def local_steps(settings: Training, shard: Shard) -> int:
+    return settings.local_epochs * shard.batches_per_pass or settings.local_steps
 
 
 @dataclass
@@ -64,8 +70,8 @@ class LocalWork:
     def __post_init__(self) -> None:
         settings, shards = self.settings, self._shards
         self._randoms = [stream(settings.seed, Purpose.TRAINING, shard.client, self.round) for shard in shards]
-        self._steps = [settings.local_epochs * shard.batches_per_pass or settings.local_steps for shard in shards]
-        self._trained = len(self.broadcast)
+        self._steps = [local_steps(settings, shard) for shard in shards]
+        self._trained, self._begun = len(self.broadcast), False
 
     @property
     def model(self) -> Tensor:
@@ -79,6 +85,7 @@ class LocalWork:
 
     def gradient(self) -> Tensor:
         """Minus the gradient of one batch, with that of the weight decay."""
+        self._begun = True
         for part, rows in self._runs([shard.batch(self.round - 1) for shard in self._shards]):
             self._losses[part] = self._step(part, rows, self.weights)
         if decay := self.settings.weight_decay:
@@ -87,6 +94,7 @@ class LocalWork:
 
     def descend(self, adjust: Adjust | None = None) -> Tensor:
         """New weights minus old, after the local steps."""
+        self._begun = True
         if self._take_steps and not adjust:
             for member, (shard, steps, random) in enumerate(zip(self._shards, self._steps, self._randoms, strict=True)):
                 batches = [shard.batch((self.round - 1) * steps + step) for step in range(steps)]
@@ -113,13 +121,18 @@ class LocalWork:
                     past = past.view(len(descent), -1, 1)
                     descent.unflatten(1, (past.shape[1], -1)).masked_fill_(past, 0)
                 if adjust:
-                    adjust(descent, own, part)
+                    refuse_copy("adjust", adjust(descent, own, part), descent)
                 direct(descent, own, part, step + 1)
                 own.add_(descent, alpha=self.rate)
                 local[part, trained:].add_(out[part, trained:])
         torch.sub(local, self.weights, out=out)
         self._losses.view(len(out), -1).div_(self.steps)
         return out[:, :trained]
+
+    def _follow(self, train: Callable[["LocalWork"], object]) -> None:
+        refuse_copy("the algorithm's train", train(self), self._out)
+        if not self._begun:
+            raise InputError("the algorithm's train must call work.gradient() or work.descend()")
 
     def _step(self, part: slice, rows: np.ndarray, weights: Tensor) -> Tensor:
         own = self._randoms[part], self._out[part], self._statistics[part], self._shards[part]
