@@ -25,8 +25,8 @@ from hedgerow.experiment.participation import attackers_of
 from hedgerow.flower.clients import in_simulation
 from hedgerow.models.building import REFERENCE_MODEL
 from hedgerow.runs.flower_config import config_of_run
+from hedgerow.tasks.dataset import UnfitError
 from hedgerow.tasks.on_device import open_data
-from hedgerow.tasks.tables.sites import UnfitError
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """One networked client: what it does with each request, whatever carried it."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,19 +11,18 @@ import torch
 
 from hedgerow.attacks import Attack
 from hedgerow.attacks.adversary import Orders
-from hedgerow.attacks.attack import is_active
-from hedgerow.client.client import attack_with
-from hedgerow.client.privacy import OwnPrivacy, asks_for_noise, budget_name
+from hedgerow.attacks.attack import claimed_samples, is_active
+from hedgerow.client.owner import Owner
+from hedgerow.client.privacy import asks_for_noise, budget_name
 from hedgerow.client.session import Session
+from hedgerow.client.turn import Turn
 from hedgerow.common import protocol
 from hedgerow.common.budget import Budget
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.secrecy import WITHHELD, RefusalError, withheld
 from hedgerow.common.tensors import pack, vector_bytes
-from hedgerow.models.building import REFERENCE_MODEL
 from hedgerow.models.state import Values
-from hedgerow.tasks.on_device import DataFile
-from hedgerow.tasks.tables.sites import SiteTable, UnfitError
+from hedgerow.tasks.dataset import UnfitError
 from hedgerow.training.metrics import every_score
 
 # Room for the names and shapes of a model's constants.
@@ -38,24 +37,10 @@ class Reply:
 
 
 @dataclass
-class Participant:
-    """Its role, data and model code are its owner's choice. No request can change them."""
+class Participant(Owner):
+    """Its owner's choices, and what it keeps between requests."""
 
-    client: int
-    device: torch.device
-    attack: Attack | None = None
-    data_file: DataFile | SiteTable | None = None
-    own_model: str = REFERENCE_MODEL
-    own_dataset: str | None = None
-    """Stands in for the server's, when that names a file or code."""
-    user: str | None = None
-    """The natural client to be, in place of the one that its id gives."""
-    privacy: OwnPrivacy | None = None
-    reveals_scores: bool = field(default=False, kw_only=True)
-    """Whether it sends the count and the scores of its held-out rows under noise too."""
     budget: Budget | None = field(default=None, init=False)
-    own_functions: Collection[str] = field(default=(), kw_only=True)
-    """The losses and metrics that a server may ask for."""
     knowledge: bytes = field(default=b"", init=False)
     """The wiretap's pieces so far."""
     constants: bytes = field(default=b"", init=False)
@@ -128,30 +113,34 @@ class Participant:
         if session.settings.privacy_noise:
             # Rows whose scores leave without noise are never trained on, and no others need be held out.
             config = {**config, protocol.HOLD_OUT: self.reveals_scores}
-        number, out, reply = int(config[protocol.ROUND]), torch.empty_like(values.weights)[None], Reply()
-        values = session.site.corrected(values) if session.site else values
-        work = values.weights, number, float(config[protocol.LEARNING_RATE]), out
-        carried = session.carried(values, config)
-        attack = self.attack if self.attack and self._attacks(self.attack, number, config) else None
-        client = session.client(attacking=attack is not None)
+        task, reply = session.task(values, config), Reply()
+        attack = self.attack if self.attack and self._attacks(self.attack, task.round, config) else None
+        client, start = session.client(attacking=attack is not None), None
         if session.site:
+            start = session.site.corrected(values).weights
             session.site.seat(client, config)
-        if attack is None or config.get(protocol.HONESTLY):
-            losses = client.train(*work, carried)
+        turn = Turn(client, session.stages, task, torch.empty_like(values.weights)[None], start)
+        if attack is None:
+            turn.train()
+        elif config.get(protocol.HONESTLY):
+            turn.rehearse()
         else:
             told = Orders.from_briefing(self.knowledge, self.device) if protocol.KNOWLEDGE in config else Orders()
             self.knowledge = b""
-            losses, memory = attack_with(client, attack, work, carried, told.knowledge, told.memory)
-            if memory is not None:
-                reply.attachments[protocol.ATTACK_MEMORY] = pack(memory)
-        reply.arrays = client.layout.on_the_wire.arrays(out[0])
-        reply.metrics[protocol.SAMPLES] = 1 if session.settings.privacy_noise else len(client.samples.labels)
-        if losses is not None and math.isfinite(loss := losses.item()):
+            if (lent := turn.attack(attack, told)) is not None:
+                reply.attachments[protocol.ATTACK_MEMORY] = pack(lent)
+        if session.stages.encodes:
+            reply.attachments[protocol.PAYLOAD] = turn.payloads()[0]
+        else:
+            reply.arrays = client.layout.on_the_wire.arrays(turn.out[0])
+        count = 1 if session.settings.privacy_noise else len(client.samples.labels)
+        reply.metrics[protocol.SAMPLES] = claimed_samples(attack, count)
+        if turn.losses is not None and math.isfinite(loss := turn.losses.item()):
             reply.metrics[protocol.LOSS] = loss
-        if carried.reported and carried.reported[0]:
-            reply.attachments[protocol.STATISTICS] = pack(carried.reported[0])
-        if carried.memory is not None:
-            reply.attachments[protocol.MEMORY] = vector_bytes(carried.memory)
+        if any(turn.carried.reported):
+            reply.attachments[protocol.STATISTICS] = pack(turn.carried.reported[0])
+        if task.memory is not None:
+            reply.attachments[protocol.MEMORY] = vector_bytes(task.memory)
         return reply
 
     @staticmethod

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hedgerow.aggregation.privacy import Privacy
 from hedgerow.common import protocol
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.trusted_rows import ClientSettings
-from hedgerow.numerics.privacy import check_mechanism
 from hedgerow.tasks import DATASETS
-from hedgerow.tasks.on_device import DataFile
-from hedgerow.tasks.tables.sites import SiteTable
+from hedgerow.tasks.dataset import ClientFile
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class OwnPrivacy:
     """The most updates ever to send; 0 is no limit."""
 
     def __post_init__(self) -> None:
-        check_mechanism(self.clip, self.noise)
+        Privacy(clip=self.clip, noise=self.noise)  # It refuses what would give no guarantee.
         if self.rounds < 0:
             raise InputError(f"a privacy budget cannot have {self.rounds} rounds")
 
@@ -38,10 +37,10 @@ class OwnPrivacy:
         return asked.model_copy(update={"privacy_clip": clip, "privacy_noise": noise}).model_dump_json()
 
 
-def budget_name(client: int, data: DataFile | SiteTable | None, dataset: str | None, user: str | None) -> str:
+def budget_name(client: int, data: ClientFile | None, dataset: str | None, user: str | None) -> str:
     """A file has one budget, whatever id or credential a federation gives its holder."""
     if data:
-        return str(Path(data.options.path if isinstance(data, SiteTable) else data.path).resolve())
+        return str(data.path.resolve())
     holder = f"user {user}" if user else f"client {client}"
     path = dataset and getattr(DATASETS.build(dataset), "path", None)
     return f"{holder} of {Path(path).expanduser().resolve()}" if path else holder

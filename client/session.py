@@ -3,17 +3,20 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hedgerow.algorithms import make_algorithm
+from hedgerow.algorithms.stages import make_stages
 from hedgerow.attacks.attack import seed_attack
 from hedgerow.client.client import Client
 from hedgerow.client.data import test_shard, training_shard
+from hedgerow.client.owner import Owner
 from hedgerow.client.site import Site, covering
+from hedgerow.client.turn import Task, honest_kind
 from hedgerow.common import protocol
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.tensors import unpack, vector_of
@@ -21,18 +24,13 @@ from hedgerow.experiment.shares import dataset_of
 from hedgerow.experiment.trusted_rows import ClientSettings
 from hedgerow.models.building import REFERENCE_MODEL, build
 from hedgerow.models.state import ModelState, Values
-from hedgerow.tasks import Samples, Sites
-from hedgerow.tasks.tables.sites import SiteTable, UnfitError
+from hedgerow.tasks import Samples
 from hedgerow.training.metrics import metrics_of
 from hedgerow.training.precision import warn_if_emulated
-from hedgerow.training.work import Carried
-
-if TYPE_CHECKING:
-    from hedgerow.client.participant import Participant
 
 
 class Session:
-    def __init__(self, owner: "Participant", source: str) -> None:
+    def __init__(self, owner: Owner, source: str) -> None:
         self.owner, self.source = owner, source
         settings = self.settings = ClientSettings.of(json.loads(source))
         if settings.model not in (REFERENCE_MODEL, owner.own_model):
@@ -49,10 +47,10 @@ class Session:
             if not owner.own_dataset:
                 raise InputError("the server trains on a data set of its own; give this client its copy with --dataset")
             self.dataset = dataset_of(settings, owner.own_dataset)
-        if isinstance(self.dataset, Sites) and not isinstance(owner.data_file, SiteTable):
-            raise UnfitError("the server has a schema, so this client needs its own table, with --data FILE.csv")
+        self.dataset.check_file(owner.data_file)
         warn_if_emulated(settings.precision, owner.device)
         self.state = ModelState(build(settings.model, self.dataset, settings.seed), self.dataset, owner.device)
+        self.stages = make_stages(settings, self.algorithm, self.state.layout, owner.device)
         if owner.data_file:
             samples = owner.data_file.fitted_to(self.dataset)[0]
         else:
@@ -60,7 +58,7 @@ class Session:
                 self.dataset, settings, owner.client, owner.user, settings.withheld, settings.every_class
             )
         self.samples, self.site = samples.to(owner.device), None
-        if isinstance(self.dataset, Sites) and isinstance(owner.data_file, SiteTable):
+        if owner.data_file and owner.data_file.held_out is not None:
             self.settings = covering(settings, len(samples.labels))
             self.site = Site(settings, self.state, self.samples, owner.data_file.held_out, self.dataset.class_count)
         self.metrics = metrics_of(settings.metrics, self.dataset)
@@ -70,7 +68,7 @@ class Session:
 
     def client(self, *, attacking: bool) -> Client:
         if attacking not in self._clients:
-            kind = self.owner.attack.mixed_into(Client) if attacking and self.owner.attack else Client
+            kind = self.owner.attack.mixed_into(Client) if attacking and self.owner.attack else honest_kind(self.stages)
             rows, model = {self.owner.client: np.arange(len(self.samples.labels))}, self.state.with_statistics({})
             self._clients[attacking] = kind(self.settings, self.dataset, model, self.samples, rows)
         return self._clients[attacking]
@@ -101,13 +99,13 @@ class Session:
         flat = np.concatenate([arrays[slot.key].ravel() for slot in slots], dtype=np.float32)
         return Values(torch.from_numpy(flat).to(self.owner.device), statistics)
 
-    def carried(self, values: Values, config: Mapping[str, Any]) -> Carried:
-        memory = self._vector(config, protocol.MEMORY)[None] if self.algorithm.remembers_clients else None
-        broadcast = self._vector(config, protocol.BROADCAST) if self.algorithm.broadcasts else None
-        return Carried(values.statistics, memory, broadcast)
+    def task(self, values: Values, config: Mapping[str, Any]) -> Task:
+        kept, trained = self.stages.memory_size, self.state.layout.trained
+        memory = self._vector(config, protocol.MEMORY, kept)[None] if kept else None
+        broadcast = self._vector(config, protocol.BROADCAST, trained) if self.algorithm.broadcasts else None
+        return Task(int(config[protocol.ROUND]), float(config[protocol.LEARNING_RATE]), values, memory, broadcast)
 
-    def _vector(self, config: Mapping[str, Any], key: str) -> Tensor:
-        length = self.state.layout.trained
+    def _vector(self, config: Mapping[str, Any], key: str, length: int) -> Tensor:
         if key not in config:
             return torch.zeros(length, device=self.owner.device)
         if (vector := vector_of(config[key], length, self.owner.device)) is None:

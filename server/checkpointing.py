@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 
 from hedgerow.algorithms.solver import Solver
 from hedgerow.common.errors import HedgerowError, InputError
-from hedgerow.common.layout import Layout, stored_tensors
+from hedgerow.experiment.migrations import values_of_first_checkpoint
 from hedgerow.experiment.plan import Plan
-from hedgerow.models.state import ModelState, Values
+from hedgerow.models.state import Values
 from hedgerow.observers import Observer
 from hedgerow.runs.checkpoint import Checkpoint
 from hedgerow.runs.records import CHECKPOINT, MODEL
@@ -115,7 +114,7 @@ def stored_values(checkpoint: Checkpoint, plan: Plan, like: Values, run: Path) -
     state, device, size = plan.state, plan.device, like.weights.shape
     values = Values(checkpoint.weights.to(device), {k: t.to(device) for k, t in checkpoint.statistics.items()})
     if checkpoint.version == 1 and values.weights.shape != size:
-        values = _from_version_1(values.weights, state) or values
+        values = values_of_first_checkpoint(values.weights, state) or values
     if values.weights.shape != size or state.misfit(values.statistics):
         raise HedgerowError(f"model {plan.config.model} has changed its size since {run} was saved")
     if checkpoint.version > 1 and checkpoint.constants != state.constants_digest:
@@ -134,17 +133,3 @@ def _recover_constants(checkpoint: Checkpoint, plan: Plan, run: Path) -> None:
             f"the frozen weights or buffers of model {plan.config.model} have changed since {run} was saved, "
             f"and its {MODEL} does not hold the earlier ones"
         )
-
-
-def _from_version_1(vector: torch.Tensor, state: ModelState) -> Values | None:
-    """That format held every tensor of the model in one float32 vector. None if this one is of another size."""
-    tensors = stored_tensors(state.model)
-    layout = Layout({k: t.shape for k, t in tensors.items()}, [k for k, t in tensors.items() if not t.requires_grad])
-    if vector.shape != (layout.size,):
-        return None
-    stored, constants = layout.views(vector), dict(state.constants)
-    # Where float32 rounded a value that never moved, the model's own is the true one.
-    moved = {k: torch.where(stored[k] == t.float(), t, stored[k].to(t.dtype)) for k, t in constants.items()}
-    moved = {key: tensor.detach() for key, tensor in moved.items() if not torch.equal(tensor, constants[key])}
-    state.adopt_constants(constants | {key: tensor for key, tensor in moved.items() if key not in state.watched})
-    return Values(state.layout.flatten(stored), {key: moved[key] for key in moved.keys() & state.watched.keys()})

@@ -37,13 +37,12 @@ class Costs:
 
     def of_round(self, round_number: int, clients: Sequence[int], outcome: Outcome, values: Values) -> dict[str, Any]:
         """A list for each cost, in the order of `clients`. An attacker is counted as if it had trained."""
-        layout, algorithm = self.plan.layout, self.algorithm
+        layout, stages, algorithm = self.plan.layout, self.plan.stages, self.algorithm
         silent = {client for client, reason in outcome.dropped.items() if reason != NOT_FINITE}
-        size = 4 * (layout.size + layout.trained * algorithm.remembers_clients)
-        size += sum(tensor.nbytes for tensor in values.statistics.values())
+        beside = 4 * stages.memory_size + sum(tensor.nbytes for tensor in values.statistics.values())
         samples = [algorithm.samples_trained(self.plan.config, int(self.counts[k]), round_number) for k in clients]
         return {
             "flops": [self.flops_per_sample * n * (c not in silent) for c, n in zip(clients, samples, strict=True)],
-            "bytes_up": [size * (client not in silent) for client in clients],
-            "bytes_down": [size + 4 * layout.trained * algorithm.broadcasts] * len(clients),
+            "bytes_up": [(stages.update_bytes + beside) * (client not in silent) for client in clients],
+            "bytes_down": [4 * (layout.size + layout.trained * algorithm.broadcasts) + beside] * len(clients),
         }

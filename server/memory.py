@@ -37,7 +37,7 @@ def check_memory(plan: Plan, algorithm: Algorithm, processes: int = 0) -> None:
     shared = plan.device == host or torch.cuda.get_device_properties(plan.device).is_integrated
     for device, needed in [(plan.device, sum(needs))] if shared else zip((plan.device, host), needs, strict=True):
         if needed > (free := free_memory(device)):
-            clients = plan.config.clients if _kept_rows(plan, algorithm) else _rows(plan, algorithm)
+            clients = plan.config.clients if _kept_rows(plan) else _rows(plan, algorithm)
             raise InputError(
                 f"{clients:,} clients with {plan.layout.size:,} parameters need about {needed / 1e9:.1f} GB, "
                 f"and {device} has {free / 1e9:.1f} GB free" + "; the local engine needs no processes" * bool(processes)
@@ -46,7 +46,7 @@ def check_memory(plan: Plan, algorithm: Algorithm, processes: int = 0) -> None:
 
 def bytes_needed(plan: Plan, algorithm: Algorithm, processes: int = 0) -> Needs:
     """The most that the run will take beyond what it holds already."""
-    config, rows, kept = plan.config, _rows(plan, algorithm), _kept_rows(plan, algorithm)
+    config, rows, kept = plan.config, _rows(plan, algorithm), _kept_rows(plan)
     vector, constants = 4 * plan.layout.size, sum(tensor.nbytes for tensor in plan.state.constants.values())
     # The weights, gradients and aggregate, copies of the model, and the layers' outputs.
     training = 12 * vector + constants + _activation_bytes(plan)
@@ -60,7 +60,7 @@ def bytes_needed(plan: Plan, algorithm: Algorithm, processes: int = 0) -> Needs:
     exchanging = 3 * (vector * (kept + 2) + constants)
     if config.engine != "local":
         # Requests and replies are each held as arrays, as records and in gRPC's buffers.
-        messages = 6 * vector * (1 + algorithm.remembers_clients + algorithm.broadcasts)
+        messages = 6 * vector * (1 + _memory_rows(plan) + algorithm.broadcasts)
         exchanging += rows * (messages + 2 * constants * plan.deployed)
         exchanging += processes * (_PROCESS_BYTES + 2 * messages + constants)
         computing += processes * training
@@ -71,10 +71,14 @@ def _rows(plan: Plan, algorithm: Algorithm) -> int:
     return plan.config.per_round if algorithm.aggregates else 1
 
 
-def _kept_rows(plan: Plan, algorithm: Algorithm) -> int:
-    """A rule or an algorithm may keep a row for every client that it meets."""
+def _memory_rows(plan: Plan) -> int:
+    return -(-plan.stages.memory_size // plan.layout.size)
+
+
+def _kept_rows(plan: Plan) -> int:
+    """A rule, an algorithm or a stage may keep a row for every client that it meets."""
     met = min(plan.config.clients, plan.config.per_round * plan.config.rounds)
-    return met * (plan.rule.rows_per_client + algorithm.remembers_clients)
+    return met * (plan.rule.rows_per_client + _memory_rows(plan))
 
 
 def _matrices(plan: Plan) -> int:

@@ -5,7 +5,7 @@ from functools import partial
 
 from hedgerow.aggregation.tolerance import assumed_attackers, defends, describe_choice, majority
 from hedgerow.algorithms import make_algorithm
-from hedgerow.algorithms.privacy import check_privacy
+from hedgerow.algorithms.stages import make_stages
 from hedgerow.attacks import Scene, make_attack
 from hedgerow.attacks.adversary import Adversary
 from hedgerow.attacks.attack import seed_attack
@@ -15,14 +15,14 @@ from hedgerow.common.user_code import load_plugins
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.participation import attackers_of, chance_of_more, likely_most
 from hedgerow.experiment.plan import Plan
-from hedgerow.experiment.shares import dataset_of, seated_users
+from hedgerow.experiment.shares import check_source, dataset_of, seated_users
 from hedgerow.models.building import build
 from hedgerow.models.state import ModelState
 from hedgerow.observers import make_observers
 from hedgerow.server.memory import check_memory
 from hedgerow.strategies import Rule, make_rule
 from hedgerow.strategies.chain import build_rule
-from hedgerow.tasks import PARTITIONS, Sites
+from hedgerow.tasks import PARTITIONS
 from hedgerow.training.losses import training_objective
 from hedgerow.training.metrics import metrics_of
 from hedgerow.training.precision import warn_if_emulated
@@ -51,10 +51,7 @@ def make_plan(config: Config, *, deployed: bool = False, secret: int | None = No
         warn_if_emulated(config.precision, device)
     if not config.natural and (config.users or not config.clients):
         raise InputError(f"{'users' if config.users else 'clients = 0, for every user,'} needs partition = natural")
-    if isinstance(dataset, Sites) and not (deployed and config.evaluation == "clients"):
-        dataset.load("train")
-    if config.hold_out_rounds and not isinstance(dataset, Sites):
-        raise InputError("hold_out_rounds is for sites with their own tables, under `hedgerow server --schema`")
+    check_source(dataset, config, deployed)
     _check_validation(config)
     if config.natural:
         config = config.model_copy(update={"clients": len(seated_users(dataset, config)[1])})
@@ -65,7 +62,7 @@ def make_plan(config: Config, *, deployed: bool = False, secret: int | None = No
     if config.trusted_data and not rule.trusted_samples:
         log.warning("%s uses no samples on the server, so trusted_data has no effect.", rule.name)
     state = ModelState(build(config.model, dataset, config.seed), dataset, device)
-    check_privacy(config, algorithm, state.layout)
+    stages = make_stages(config, algorithm, state.layout, device)
     if config.privacy_noise and config.weighted:
         raise InputError("private clients withhold their sample counts; set weighted to false")
     training_objective(config, dataset)
@@ -73,7 +70,7 @@ def make_plan(config: Config, *, deployed: bool = False, secret: int | None = No
     attack = attack if attackers else None
     colluding, rate = config.knowledge == "colluding", partial(algorithm.server_rate, config)
     adversary = Adversary(attack, attackers, colluding, state.layout.trained, state.layout, rate)
-    plan = Plan(config, dataset, state, rule, adversary, deployed)
+    plan = Plan(config, dataset, state, rule, adversary, stages, deployed)
     if attack:
         attack.check(Scene(config.per_round, max(len(attackers) * config.per_round // config.clients, 1), rule))
         attack.check_batch(*dataset.batch(dataset.blank(2)), dataset.class_count)

@@ -20,8 +20,10 @@ ACCURACY = "accuracy"
 KIND = "kind"
 WEIGHTS = "weights"
 DELTA = "delta"
+# In place of the arrays: what the stages made of the update.
+PAYLOAD = "payload"
 
-# Beside the arrays, in either direction: the statistics outside them, and the algorithm's memory for this client.
+# Beside the arrays, in either direction: the statistics outside them, and what the server remembers for this client.
 STATISTICS = "statistics"
 MEMORY = "memory"
 BROADCAST = "broadcast"
@@ -39,7 +41,7 @@ KNOWLEDGE_OFFSET = "knowledge-offset"
 # Whether an attacker is to attack in this round; and the attack's memory, which it hands back.
 ATTACKING = "attacking"
 ATTACK_MEMORY = "attack-memory"
-ATTACHMENTS = (STATISTICS, MEMORY, ATTACK_MEMORY)
+ATTACHMENTS = (STATISTICS, MEMORY, ATTACK_MEMORY, PAYLOAD)
 
 # For sites with tables: whether to keep the held-out rows out of training.
 HOLD_OUT = "hold-out"

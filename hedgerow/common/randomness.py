@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     PLUGIN_TRAINING = 31
     PLUGIN_SERVER = 32
     PLUGIN_ATTACK = 33
+    STAGE = 40
 
 
 def stream(seed: int, purpose: Purpose, client: int = 0, index: int = 0) -> np.random.Generator:

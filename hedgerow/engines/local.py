@@ -7,11 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from hedgerow.aggregation.stages import Malformed
 from hedgerow.aggregation.updates import Updates
-from hedgerow.algorithms import make_algorithm
 from hedgerow.attacks.adversary import Orders
-from hedgerow.client.client import Client, attack_with
+from hedgerow.attacks.attack import claimed_samples
+from hedgerow.client.client import Client
 from hedgerow.client.data import test_shard
+from hedgerow.client.turn import Task, Turn, honest_kind
 from hedgerow.common import protocol
 from hedgerow.common.attributes import Watch
 from hedgerow.common.tensors import Tensors
@@ -23,12 +25,11 @@ from hedgerow.tasks import Samples
 from hedgerow.tasks.users import Users
 from hedgerow.training.metrics import every_score, metrics_of
 from hedgerow.training.tuning import tune_for_cpu
-from hedgerow.training.work import Carried
 
 
 class LocalFederation:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.algorithm = plan, make_algorithm(plan.config.algorithm)
+        self.plan = plan
         samples, self.rows = plan.training_data()
         self.samples = samples.to(plan.device)
         counts = self.rows.counts if isinstance(self.rows, Users) else torch.tensor([len(own) for own in self.rows])
@@ -46,7 +47,7 @@ class LocalFederation:
 
     @cached_property
     def honest(self) -> Client:
-        return self.cohort(Client)
+        return self.cohort(honest_kind(self.plan.stages))
 
     @cached_property
     def byzantine(self) -> Client:
@@ -54,7 +55,9 @@ class LocalFederation:
         assert attack
         cohort = self.cohort(attack.mixed_into(Client))
         if not attack.has_memory:
-            self.plan.adversary.watches.append(Watch(cohort, attack.name, vars(cohort).keys() - vars(attack)))
+            self.plan.adversary.watches.append(
+                Watch(cohort.attack, attack.name, vars(cohort.attack).keys() - vars(attack))
+            )
         return cohort
 
     @cached_property
@@ -103,24 +106,29 @@ class _Exchange:
         attackers = federation.plan.adversary.attacking(assignment.round, clients)
         self.places = {client: place for place, client in enumerate(dict.fromkeys([*attackers, *clients]))}
         self.result = Updates(list(clients), federation.matrix, {k: len(federation.rows[k]) for k in clients})
+        self.result.versions = [assignment.round] * len(clients)
+        self.result.samples |= {k: claimed_samples(federation.plan.attack, self.result.samples[k]) for k in attackers}
         self.losses: list[tuple[Sequence[int], Tensor]] = []
+        self.refused: dict[int, str] = {}
 
     def order(self, orders: Orders) -> Tensors | None:
-        federation, memory = self.federation, None
+        federation, lent = self.federation, None
         if members := self._still_to_train(orders.honest):
-            work, carried = self._seat(federation.honest, members)
-            self._keep(members, federation.honest.train(*work, carried), carried)
+            turn = self._turn(federation.honest, members)
+            turn.train()
+            self._keep(members, turn)
         if members := orders.rehearsing:
-            work, carried = self._seat(federation.byzantine, members)
-            federation.byzantine.train(*work, carried)
+            turn = self._turn(federation.byzantine, members)
+            turn.rehearse()
+            self._carry(members, turn)
         if (members := self._still_to_train(orders.attacking)) and (attack := federation.plan.attack):
-            work, carried = self._seat(federation.byzantine, members)
-            losses, memory = attack_with(federation.byzantine, attack, work, carried, orders.knowledge, orders.memory)
-            self._keep(members, losses, carried)
-        return memory
+            turn = self._turn(federation.byzantine, members)
+            lent = turn.attack(attack, orders)
+            self._keep(members, turn)
+        return lent
 
     def overhear(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
-        seen = Updates(list(clients), self._rows(clients)).finite()
+        seen = Updates(list(clients), self._rows(clients)).without(self.refused).finite()
         return seen.ids, seen.matrix
 
     def updates(self) -> Updates:
@@ -133,7 +141,7 @@ class _Exchange:
         # In order of id, so that a row's place does not give an attacker away.
         if (order := [self.places[client] for client in self.result.ids]) != sorted(order):
             self.result.matrix = self.result.matrix[order]
-        return self.result
+        return self.result.without(self.refused)
 
     def _still_to_train(self, members: Sequence[int]) -> Sequence[int]:
         if not (trained := self.federation.trained_ahead.pop(tuple(members), None)):
@@ -145,18 +153,30 @@ class _Exchange:
     def _rows(self, members: Sequence[int]) -> Tensor:
         return self.federation.matrix[self.places[members[0]] :][: len(members)]
 
-    def _seat(self, cohort: Client, members: Sequence[int]) -> tuple[tuple[Tensor, int, float, Tensor], Carried]:
-        assignment, (weights, statistics), memory = self.assignment, self.assignment.values, None
+    def _turn(self, cohort: Client, members: Sequence[int]) -> Turn:
+        assignment, stages, memory = self.assignment, self.federation.plan.stages, None
         self.federation.seat(cohort, members)
-        if self.federation.algorithm.remembers_clients:
-            nothing = weights.new_zeros(cohort.layout.trained)
+        if stages.memory_size:
+            nothing = assignment.values.weights.new_zeros(stages.memory_size)
             memory = torch.stack([assignment.memories.get(client, nothing) for client in members])
-        work = weights, assignment.round, assignment.rate, self._rows(members)
-        return work, Carried(statistics, memory, assignment.broadcast)
+        task = Task(assignment.round, assignment.rate, assignment.values, memory, assignment.broadcast)
+        return Turn(cohort, stages, task, self._rows(members))
 
-    def _keep(self, members: Sequence[int], losses: Tensor | None, carried: Carried) -> None:
-        self.losses += [] if losses is None else [(members, losses)]
-        self.result.statistics |= {k: own for k, own in zip(members, carried.reported, strict=False) if own}
-        if carried.memory is not None:
+    def _carry(self, members: Sequence[int], turn: Turn) -> None:
+        """Each update goes through the very bytes that a network would carry."""
+        if not turn.stages.encodes:
+            return
+        for client, update, payload in zip(members, turn.out, turn.payloads(), strict=True):
+            self.refused.pop(client, None)
+            try:
+                update.copy_(self.federation.plan.decode(payload, client, turn.task.round, turn.task.values.weights))
+            except Malformed as reason:
+                self.refused[client] = str(reason)
+
+    def _keep(self, members: Sequence[int], turn: Turn) -> None:
+        self._carry(members, turn)
+        self.losses += [] if turn.losses is None else [(members, turn.losses)]
+        self.result.statistics |= {k: own for k, own in zip(members, turn.carried.reported, strict=False) if own}
+        if turn.task.memory is not None:
             # Views would keep a whole matrix alive for one absent client.
-            self.result.memories |= {k: own.clone() for k, own in zip(members, carried.memory, strict=True)}
+            self.result.memories |= {k: own.clone() for k, own in zip(members, turn.task.memory, strict=True)}

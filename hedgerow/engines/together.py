@@ -35,8 +35,9 @@ _SHARED_ATTACKS = (LabelFlip, SignFlip)
 def shared_training(config: Config) -> Hashable | None:
     """Equal for runs that gain from advancing together, and None for one that must have its own process."""
     # A plugin or an observer may keep state in its module, which the runs would share.
-    alone = config.plugins or config.observers or config.engine != "local" or config.natural or config.privacy_noise
-    if alone or config.algorithm not in (FedAvg.name, FedSGD.name):
+    alone = config.plugins or config.observers or config.engine != "local" or config.natural
+    # Clients that are trained ahead would pass by their stages.
+    if alone or config.privacy_noise or config.stages or config.algorithm not in (FedAvg.name, FedSGD.name):
         return None
     return config.training, config.device, config.threads, config.learning_rate, config.decay, config.decay_after
 

@@ -59,6 +59,8 @@ class Training(BaseModel):
     privacy_clip: Annotated[float, TRAINING, Field(ge=0, le=1e12)] = 0.0
     privacy_noise: Annotated[float, TRAINING, Field(ge=0, le=1e12)] = 0.0
 
+    stages: Annotated[str, DEFENCE] = ""
+
     metrics: Annotated[tuple[Annotated[str, Field(max_length=120)], ...], EVALUATION, Field(max_length=16)] = ()
     evaluate_on: Annotated[Literal["test", "validation", "both"], EVALUATION] = "test"
     validation_share: Annotated[float, EVALUATION, Field(gt=0, le=0.5)] = 0.1
@@ -86,6 +88,9 @@ class Training(BaseModel):
             return [_word(item) if isinstance(item, str) else item for item in cast(list[Any], value)]
         if not isinstance(value, str) or KEEPS_CASE in field.metadata:
             return value
+        # On an axis of a sweep, this names the row without any.
+        if info.field_name == "stages" and value.strip().lower() == "none":
+            return ""
         return dataset_spec(value.strip()) if info.field_name == "dataset" else value.strip().lower()
 
     @field_validator("*")

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from hedgerow.aggregation.pipeline import Passage, Pipeline
 from hedgerow.aggregation.tolerance import majority
 from hedgerow.attacks import Attack
 from hedgerow.attacks.adversary import Adversary
@@ -27,6 +28,7 @@ class Plan:
     state: ModelState
     rule: Rule
     adversary: Adversary
+    stages: Pipeline
     deployed: bool = False
     """Whether its clients are ones that it did not start."""
 
@@ -59,6 +61,10 @@ class Plan:
         """How many training samples are the server's alone."""
         withholds = any(part.withholds_samples for part in self.rule.parts)
         return self.rule.trusted_samples if withholds and not self.config.trusted_data else 0
+
+    def decode(self, payload: object, client: int, version: int, weights: Tensor) -> Tensor:
+        """The server's half of the stages, for an update to these weights of round `version`. Raises `Malformed`."""
+        return Passage(self.stages, client, version, self.config.rate(version), weights).decode(payload)
 
     def training_data(self) -> Shares:
         samples, rows = training_shares(self.dataset, self.config)

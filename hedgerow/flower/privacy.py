@@ -9,11 +9,11 @@ import torch
 from flwr.app import Array, ConfigRecord, Context, MessageType, RecordDict
 from flwr.client import Client, NumPyClient
 
+from hedgerow.aggregation.privacy import Privacy
 from hedgerow.common import protocol
 from hedgerow.common.budget import Budget, spent
 from hedgerow.common.errors import InputError
 from hedgerow.common.secrecy import RefusalError
-from hedgerow.numerics.privacy import check_mechanism, privatise
 
 from .alteration import Alteration, Arrays, Training
 from .clients import in_simulation, wrap
@@ -46,7 +46,7 @@ def private(
         >>> isinstance(private(ClientApp(), clip=0.3, noise=20, rounds=10), ClientApp)
         True
     """
-    check_mechanism(clip, noise)
+    stage = Privacy(clip=clip, noise=noise)
     if rounds is not None and rounds < 1:
         raise InputError(f"rounds must be at least 1, not {rounds}")
     is_lone = isinstance(client, Client | NumPyClient)
@@ -56,7 +56,7 @@ def private(
             "as in private(client_fn, ...), or name this node's budget, as in name='north-clinic'"
         )
     revealed = {reveal} if isinstance(reveal, str) else set(reveal)
-    return wrap(client, _Privacy(clip, noise, rounds, revealed, name, is_lone), discreet=True)
+    return wrap(client, _Private(stage, rounds, revealed, name, is_lone), discreet=True)
 
 
 def _node_name(context: Context) -> str:
@@ -68,9 +68,10 @@ def _node_name(context: Context) -> str:
 
 
 @dataclass
-class _Privacy(Alteration):
-    clip: float
-    noise: float
+class _Private(Alteration):
+    """The privacy stage around a Flower client, with all else that the client would send held back."""
+
+    stage: Privacy
     rounds: int | None
     reveal: set[str]
     name: str
@@ -89,7 +90,7 @@ class _Privacy(Alteration):
     def _spend(self, rounds: int, context: Context) -> None:
         """Before training, since a failure there says something about the data too."""
         if self.is_lone or not in_simulation():
-            return Budget(self.name or _node_name(context), rounds).spend(self.noise)
+            return Budget(self.name or _node_name(context), rounds).spend(self.stage.noise)
         # A simulated node exists for one run, and may move between hosts. Its context is all the disk that it has.
         sent: Any = context.state.config_records.get(_STATE, {}).get("rounds", 0)
         if sent >= rounds:
@@ -106,7 +107,7 @@ class _Privacy(Alteration):
     def alter(self, training: Training) -> Arrays:
         changes = {key: c for key, c in training.changes().items() if training.trained[key].dtype.kind == "f"}
         update = torch.from_numpy(np.concatenate([np.zeros(0), *(change.ravel() for change in changes.values())]))
-        privatise(update, self.clip, self.noise)
+        self.stage.on_update(update)
         parts = zip(changes.items(), update.split([change.size for change in changes.values()]), strict=False)
         return training.start | {key: training.start[key] + part.numpy().reshape(c.shape) for (key, c), part in parts}
 

@@ -1,44 +1,16 @@
-"""Local differential privacy: the Gaussian mechanism on a client's whole update, and what it costs."""
+"""The accountant: what the noise on a client's updates is worth in differential privacy."""
 
 import logging
 import math
-import os
 import warnings
 from collections.abc import Iterable
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hedgerow.common.errors import InputError
 
-_BLOCK = 2**20
 # The orders of Renyi divergence among which the accountant takes the best, wide enough for any useful epsilon.
 _ORDERS = (1 + np.geomspace(1e-3, 1e5, 400)).tolist()
-
-
-def check_mechanism(clip: float, noise: float) -> None:
-    if not (0 < clip < math.inf and 0 < noise < math.inf):
-        raise InputError(f"privacy needs both a positive clip and a positive noise, not {clip:g} and {noise:g}")
-
-
-def privatise(update: Tensor, clip: float, noise: float) -> None:
-    """In place: shorten the vector to at most `clip`, and add noise of deviation `noise * clip` to each value.
-
-    An update that is not finite counts as zero, since a failure would itself say something about the data.
-    """
-    length = float(torch.linalg.vector_norm(update, dtype=torch.float64))
-    if not math.isfinite(length):
-        update.zero_()
-    factor = clip / length if clip < length < math.inf else 1.0
-    for block in update.split(_BLOCK):
-        block.copy_(block.double() * factor + _secret_normal(len(block)).to(block.device) * (noise * clip))
-
-
-def _secret_normal(count: int) -> Tensor:
-    """Every bit comes from the operating system: whoever could predict the noise could subtract it."""
-    bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
-    return torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))
 
 
 def epsilon(noise: float, rounds: int, delta: float = 1e-5) -> float:
@@ -61,8 +33,8 @@ def epsilon(noise: float, rounds: int, delta: float = 1e-5) -> float:
     return composed_epsilon([(noise, rounds)], delta)
 
 
-def composed_epsilon(stages: Iterable[tuple[float, int]], delta: float) -> float:
-    """`epsilon` for several stages together, each with its noise and its rounds."""
+def composed_epsilon(spells: Iterable[tuple[float, int]], delta: float) -> float:
+    """`epsilon` for several spells together, each with its noise and its rounds."""
     # Importing Opacus configures the root logger, unless that has a handler already.
     logging.root.addHandler(placeholder := logging.NullHandler())
     try:
@@ -72,7 +44,7 @@ def composed_epsilon(stages: Iterable[tuple[float, int]], delta: float) -> float
     finally:
         logging.root.removeHandler(placeholder)
     accountant = RDPAccountant()
-    accountant.history = [(noise / 2, 1.0, rounds) for noise, rounds in stages if rounds]
+    accountant.history = [(noise / 2, 1.0, rounds) for noise, rounds in spells if rounds]
     with warnings.catch_warnings():
         # The bound holds at any order, the first and the last too.
         warnings.filterwarnings("ignore", "Optimal order is the")

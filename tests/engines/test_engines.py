@@ -13,6 +13,7 @@ from hedgerow.experiment.config import Config
 from hedgerow.server import pieces
 
 SMALL = {"clients": 7, "byzantine": 2, "rounds": 6, "device": "cpu", "partition": "dirichlet:alpha=1"}
+STAGES = {"plugins": str(ROOT / "tests/support/stage_plugins.py"), "stages": "jitter+bytes"}
 
 
 def run(out, **settings):
@@ -60,7 +61,7 @@ def test_a_rerun_is_identical_and_another_seed_is_not(engine):
 
 @pytest.mark.slow
 def test_ray_matches_local(commands, flower_environment):
-    settings = SMALL | {"attack": "min-max:jitter=0.1", "strategy": "momentum+recommended"}
+    settings = SMALL | STAGES | {"attack": "min-max:jitter=0.1", "strategy": "momentum+recommended"}
     script = (
         "from pathlib import Path; from hedgerow.server import pieces; pieces.PIECE_BYTES = 40_000;"
         "from hedgerow.engines.launch import run_experiment; from hedgerow.experiment.config import Config;"
@@ -98,7 +99,8 @@ def flwr_run(commands, environment, settings, *options):
 @pytest.mark.slow
 def test_flwr_run_in_simulation(commands, flower_environment):
     start_superlink(commands, flower_environment, "--simulation")
-    flwr_run(commands, flower_environment, SMALL | {"attack": "alie"}, "--federation-config", "num-supernodes=7")
+    settings = SMALL | STAGES | {"attack": "alie"}
+    flwr_run(commands, flower_environment, settings, "--federation-config", "num-supernodes=7")
 
 
 @pytest.mark.slow

@@ -18,9 +18,9 @@ from scipy import optimize, stats
 
 import hedgerow
 from hedgerow import InputError, private, protect
+from hedgerow.aggregation.privacy import Privacy
 from hedgerow.common.secrecy import WITHHELD
 from hedgerow.flower.messages import new_message
-from hedgerow.numerics.privacy import privatise
 from hedgerow.strategies import Mean, Median
 
 MESSAGE, OLDER = APIS.values()
@@ -54,7 +54,7 @@ def test_epsilon_is_never_below_the_exact_one_and_is_near_it(noise, rounds, delt
 
 @pytest.mark.parametrize(("value", "kept"), [(0.001, 0.001), (50, 0.02), (1e37, 0.02), (np.nan, 0), (np.inf, 0)])
 def test_an_update_is_clipped_and_its_noise_is_gaussian(value, kept):
-    privatise(update := torch.full((10_000,), float(value)), clip=2, noise=1e-4)
+    Privacy(clip=2, noise=1e-4).on_update(update := torch.full((10_000,), float(value)))
     assert stats.kstest(update.double().numpy(), "norm", args=(kept, 2e-4)).pvalue > 0.01
 
 
@@ -63,7 +63,7 @@ def test_the_noise_is_the_systems_entropy_and_no_seed_repeats_it():
     for row in draws:
         torch.manual_seed(0)
         np.random.seed(0)
-        privatise(row, 1, 1)
+        Privacy(clip=1, noise=1).on_update(row)
     assert (draws[0] != draws[1]).all()
 
 

@@ -12,7 +12,7 @@ from hedgerow.client.participant import Participant
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError, InputError, excerpt, listing
 from hedgerow.common.npy import read_npy, write_npy
-from hedgerow.tasks.tables.sites import UnfitError
+from hedgerow.tasks.dataset import UnfitError
 
 from . import wire
 from .accounts import strangers_at
@@ -137,5 +137,5 @@ def _respond(participant: Participant, request: wire.Request, logged: list[str])
         )
     if request.kind != protocol.TRAIN:
         return wire.Response(values=reply.metrics)
-    tensors = [write_npy(reply.arrays[key]) for key in request.arrays]
+    tensors = [write_npy(reply.arrays[key]) for key in request.arrays if reply.arrays]
     return wire.Response(tensors, {**reply.metrics, **reply.attachments, protocol.KIND: protocol.DELTA})

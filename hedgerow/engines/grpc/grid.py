@@ -1,4 +1,4 @@
-"""A Flower `Grid` over the gRPC stream."""
+"""Exchanging requests and replies with the clients on the gRPC stream."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, Reco
 
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError
-from hedgerow.flower.screening import Answer
+from hedgerow.flower.messages import Answer
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.server.relay import RelayGrid
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 class StreamGrid(RelayGrid):
     def __init__(self, server: StreamServer, round_bytes: int = 0, patience: float = math.inf) -> None:
         """`patience` is how many seconds the rounds may pause for a roster that cannot be read."""
-        super().__init__()
         self.server, self._allocator, self._patience = server, Allocator(round_bytes), patience
         self._asked_at: dict[int, float] = {}
         self._took: dict[int, float] = {}
@@ -121,6 +120,7 @@ def _decode(kind: str, content: bytes, keys: Sequence[str]) -> Answer:
     numbers = {key: value for key, value in response.values.items() if type(value) in (int, float)}
     answer = RecordDict({protocol.METRICS: MetricRecord(numbers)})
     if kind == protocol.TRAIN:
+        keys = () if protocol.PAYLOAD in response.values else keys
         if len(response.tensors) != len(keys):
             return Error(0, f"it sent {len(response.tensors)} arrays, not {len(keys)}")
         # Screening reads the type and the shape from the bytes themselves.

@@ -2,41 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from hedgerow.engines.launch import Run
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.plan import Plan
-from hedgerow.numerics.columns import load_compiler
 from hedgerow.server.federation import GridFederation
 from hedgerow.server.loop import OnRound, round_loop
-from hedgerow.server.requests import largest_reply
 
 from .addresses import Address
-from .grid import StreamGrid
-from .server import StreamServer
+from .listening import listening
 
 log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 30
-
-
-@contextmanager
-def listening(plan: Plan, address: Address, credentials: Path | None, insecure: bool = False) -> Iterator[StreamGrid]:
-    """Clients are dismissed if the block ends well, and otherwise left waiting for a restart."""
-    values = plan.layout.size * plan.config.per_round
-    if plan.device.type == "cpu":
-        # Before any client is kept waiting by it.
-        load_compiler(values)
-    server = StreamServer(address, plan.config.clients, largest_reply(plan), credentials, insecure)
-    try:
-        grid = StreamGrid(server, 4 * values, plan.config.join_timeout)
-        yield grid
-        grid.dismiss()
-    finally:
-        server.stop()
 
 
 def serve(

@@ -1,0 +1,103 @@
+"""A cohort's round with the clients' half of the stages, which is the same on every engine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from hedgerow.aggregation.pipeline import Passage, Pipeline
+from hedgerow.attacks import Attack
+from hedgerow.attacks.adversary import Orders
+from hedgerow.attacks.work import TrainingHooks
+from hedgerow.client.client import Client, attack_with
+from hedgerow.common.tensors import Tensors
+from hedgerow.models.state import Values
+from hedgerow.training.descent import Randoms, Statistics
+from hedgerow.training.shard import Shard
+from hedgerow.training.work import Carried
+
+
+class Task(NamedTuple):
+    """What the server has sent to a cohort."""
+
+    round: int
+    rate: float
+    values: Values
+    memory: Tensor | None
+    """A row for each member, which the turn writes to."""
+    broadcast: Tensor | None
+
+
+class Turn:
+    """Leaves each member's update in its row of `out`, by one of `train`, `rehearse` and `attack`."""
+
+    def __init__(self, cohort: Client, stages: Pipeline, task: Task, out: Tensor, start: Tensor | None = None) -> None:
+        """`start` is where training begins, if not at the server's model. It depends on data, so no stage is told."""
+        self.cohort, self.stages, self.task, self.out = cohort, stages, task, out
+        self._work = task.values.weights if start is None else start, task.round, task.rate, out
+        reserved = task.memory[:, : stages.reserved] if task.memory is not None and stages.reserved else None
+        self.carried = Carried(task.values.statistics, reserved, task.broadcast)
+        self.losses: Tensor | None = None
+
+    @cached_property
+    def _passages(self) -> dict[int, Passage]:
+        task, weights = self.task, self.task.values.weights.clone()
+        memories = [None] * len(self.out) if task.memory is None else task.memory
+        return {
+            shard.client: Passage(self.stages, shard.client, task.round, task.rate, weights, memory)
+            for shard, memory in zip(self.cohort.shards, memories, strict=True)
+        }
+
+    def train(self) -> None:
+        """As honest clients. Private ones withhold all but the update."""
+        if isinstance(self.cohort, _Stepping):
+            # One at a time, since a cohort may start again when memory runs out, and no stage could follow that.
+            self.cohort.passages, self.cohort.chunk = self._passages, 1
+        self.losses = self.cohort.train(*self._work, self.carried)
+        if self.stages.stages:
+            for passage, update in zip(self._passages.values(), self.out, strict=True):
+                passage.on_update(update)
+        if self.cohort.settings.privacy_noise:
+            self.carried.reported = []
+            self.losses.fill_(math.nan)
+
+    def rehearse(self) -> None:
+        """As attackers who want to know their honest updates."""
+        self.losses = self.cohort.train(*self._work, self.carried)
+
+    def attack(self, attack: Attack, orders: Orders) -> Tensors | None:
+        """Returns the attack's memory, if it was lent."""
+        self.losses, lent = attack_with(self.cohort, attack, self._work, self.carried, orders.knowledge, orders.memory)
+        return lent
+
+    def payloads(self) -> list[bytes]:
+        """What each member sends, where the stages give it a form of their own."""
+        return [passage.encode(update) for passage, update in zip(self._passages.values(), self.out, strict=True)]
+
+
+def honest_kind(stages: Pipeline) -> type[Client]:
+    return _Stepping if stages.alters_steps else Client
+
+
+class _Stepping(Client):
+    """Shows each local step to the stages."""
+
+    passages: Mapping[int, Passage]
+    _may_be_sparse = False
+
+    def _gradient(
+        self,
+        hooks: TrainingHooks,
+        rows: np.ndarray,
+        weights: Tensor,
+        randoms: Randoms,
+        out: Tensor,
+        moved: Statistics,
+        shards: Sequence[Shard],
+    ) -> Tensor:
+        losses, trained = super()._gradient(hooks, rows, weights, randoms, out, moved, shards), self.layout.trained
+        self.passages[shards[0].client].on_step(out[0, :trained], weights.reshape(-1)[:trained].clone())
+        return losses
