@@ -16,7 +16,7 @@ from hedgerow.client.client import Client
 from hedgerow.client.data import test_shard, training_shard
 from hedgerow.client.owner import Owner
 from hedgerow.client.site import Site, covering
-from hedgerow.client.turn import Task, honest_kind
+from hedgerow.client.turn import Task
 from hedgerow.common import protocol
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.tensors import unpack, vector_of
@@ -68,7 +68,7 @@ class Session:
 
     def client(self, *, attacking: bool) -> Client:
         if attacking not in self._clients:
-            kind = self.owner.attack.mixed_into(Client) if attacking and self.owner.attack else honest_kind(self.stages)
+            kind = self.owner.attack.mixed_into(Client) if attacking and self.owner.attack else Client
             rows, model = {self.owner.client: np.arange(len(self.samples.labels))}, self.state.with_statistics({})
             self._clients[attacking] = kind(self.settings, self.dataset, model, self.samples, rows)
         return self._clients[attacking]

@@ -1,11 +1,9 @@
 """A cohort's round with the clients' half of the stages, which is the same on every engine."""
 
 import math
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from hedgerow.aggregation.pipeline import Passage, Pipeline
@@ -15,8 +13,6 @@ from hedgerow.attacks.work import TrainingHooks
 from hedgerow.client.client import Client, attack_with
 from hedgerow.common.tensors import Tensors
 from hedgerow.models.state import Values
-from hedgerow.training.descent import Randoms, Statistics
-from hedgerow.training.shard import Shard
 from hedgerow.training.work import Carried
 
 
@@ -53,16 +49,17 @@ class Turn:
 
     def train(self) -> None:
         """As honest clients. Private ones withhold all but the update."""
-        if isinstance(self.cohort, _Stepping):
-            # One at a time, since a cohort may start again when memory runs out, and no stage could follow that.
-            self.cohort.passages, self.cohort.chunk = self._passages, 1
-        self.losses = self.cohort.train(*self._work, self.carried)
+        hooks = TrainingHooks(on_step=self._on_step if self.stages.alters_steps else None)
+        self.losses = self.cohort.train(*self._work, self.carried, hooks)
         if self.stages.stages:
             for passage, update in zip(self._passages.values(), self.out, strict=True):
                 passage.on_update(update)
         if self.cohort.settings.privacy_noise:
             self.carried.reported = []
             self.losses.fill_(math.nan)
+
+    def _on_step(self, client: int, descent: Tensor, weights: Tensor) -> None:
+        self._passages[client].on_step(descent, weights)
 
     def rehearse(self) -> None:
         """As attackers who want to know their honest updates."""
@@ -76,28 +73,3 @@ class Turn:
     def payloads(self) -> list[bytes]:
         """What each member sends, where the stages give it a form of their own."""
         return [passage.encode(update) for passage, update in zip(self._passages.values(), self.out, strict=True)]
-
-
-def honest_kind(stages: Pipeline) -> type[Client]:
-    return _Stepping if stages.alters_steps else Client
-
-
-class _Stepping(Client):
-    """Shows each local step to the stages."""
-
-    passages: Mapping[int, Passage]
-    _may_be_sparse = False
-
-    def _gradient(
-        self,
-        hooks: TrainingHooks,
-        rows: np.ndarray,
-        weights: Tensor,
-        randoms: Randoms,
-        out: Tensor,
-        moved: Statistics,
-        shards: Sequence[Shard],
-    ) -> Tensor:
-        losses, trained = super()._gradient(hooks, rows, weights, randoms, out, moved, shards), self.layout.trained
-        self.passages[shards[0].client].on_step(out[0, :trained], weights.reshape(-1)[:trained].clone())
-        return losses

@@ -115,7 +115,8 @@ def _rule(config: Config, attackers: int | None, seed: int) -> Rule:
     if attackers and config.attack != "none" and config.per_round < config.clients:
         withstood = (rule.f or 0) if rule.fewest_clients(1) > 1 else 0
         chance = chance_of_more(config, attackers, withstood)
-        log.warning(
+        log.log(
+            logging.WARNING if withstood and chance > 0.01 else logging.INFO,
             "A draw of %d from %d clients has a %.3g%% chance of more than f = %d attackers: about %.1f of %d rounds.",
             *(config.per_round, config.clients, 100 * chance, withstood, chance * config.rounds, config.rounds),
         )

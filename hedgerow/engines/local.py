@@ -13,7 +13,7 @@ from hedgerow.attacks.adversary import Orders
 from hedgerow.attacks.attack import claimed_samples
 from hedgerow.client.client import Client
 from hedgerow.client.data import test_shard
-from hedgerow.client.turn import Task, Turn, honest_kind
+from hedgerow.client.turn import Task, Turn
 from hedgerow.common import protocol
 from hedgerow.common.attributes import Watch
 from hedgerow.common.tensors import Tensors
@@ -47,7 +47,7 @@ class LocalFederation:
 
     @cached_property
     def honest(self) -> Client:
-        return self.cohort(honest_kind(self.plan.stages))
+        return self.cohort(Client)
 
     @cached_property
     def byzantine(self) -> Client:

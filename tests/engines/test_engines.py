@@ -84,7 +84,7 @@ def start_superlink(commands, environment, *options):
 
 def flwr_run(commands, environment, settings, *options):
     Path("app").mkdir()
-    for name in ("pyproject.toml", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "app")
     config = " ".join(f"{key}={json.dumps(value)}" for key, value in (settings | {"out": f"{Path.cwd()}/run"}).items())
     command = commands.start(
