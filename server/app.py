@@ -11,6 +11,7 @@ from hedgerow.runs.flower_config import config_of_run
 from hedgerow.server.client_ids import ClientIdGrid
 from hedgerow.server.federation import GridFederation
 from hedgerow.server.loop import RoundLoop, round_loop
+from hedgerow.server.relay import FlowerGrid
 
 log = logging.getLogger("flwr")
 app = ServerApp()
@@ -19,7 +20,7 @@ app = ServerApp()
 def run_on_grid(loop: RoundLoop, grid: Grid) -> dict[str, Any]:
     """Train on the nodes of one of Flower's runtimes."""
     config = loop.plan.config
-    return loop.run(GridFederation(loop, ClientIdGrid(grid, config.clients, config.round_timeout)))
+    return loop.run(GridFederation(loop, ClientIdGrid(FlowerGrid(grid), config.clients, config.round_timeout)))
 
 
 @app.main()

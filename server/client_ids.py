@@ -5,12 +5,11 @@ import time
 from collections.abc import Mapping
 
 from flwr.app import Error, RecordDict
-from flwr.serverapp import Grid
 
 from hedgerow.common import protocol
 from hedgerow.common.errors import excerpt
 from hedgerow.flower.messages import Answer
-from hedgerow.server.relay import RelayGrid, exchange, query
+from hedgerow.server.relay import RelayGrid, query
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +17,7 @@ _RETRY_SECONDS = 30
 
 
 class ClientIdGrid(RelayGrid):
-    def __init__(self, inner: Grid, clients: int, timeout: float) -> None:
-        super().__init__()
+    def __init__(self, inner: RelayGrid, clients: int, timeout: float) -> None:
         self.inner, self.clients, self.timeout = inner, clients, timeout
         self._claims: dict[int, int] = {}
         self._ask_again_at: dict[int, float] = {}
@@ -29,7 +27,7 @@ class ClientIdGrid(RelayGrid):
         online = set(self.inner.get_node_ids())
         now = time.monotonic()
         newcomers = sorted(node for node in online - self._claims.keys() if self._ask_again_at.get(node, 0) <= now)
-        answers = exchange(self.inner, protocol.QUERY, dict.fromkeys(newcomers, query()), self.timeout)
+        answers = self.inner.exchange(protocol.QUERY, dict.fromkeys(newcomers, query()), self.timeout)
         for node in newcomers:
             if (client := self._claim(node, answers.get(node))) is not None:
                 self._claims[node] = client
@@ -56,5 +54,5 @@ class ClientIdGrid(RelayGrid):
 
     def exchange(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> dict[int, Answer]:
         clients = {self._nodes[client]: client for client in requests if client in self._nodes}
-        answers = exchange(self.inner, kind, {node: requests[client] for node, client in clients.items()}, timeout)
+        answers = self.inner.exchange(kind, {node: requests[client] for node, client in clients.items()}, timeout)
         return {clients[node]: answer for node, answer in answers.items()}

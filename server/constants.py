@@ -4,22 +4,20 @@ import time
 from collections.abc import Mapping
 
 from flwr.app import Error, RecordDict
-from flwr.serverapp import Grid
 
 from hedgerow.common import protocol
 from hedgerow.common.tensors import pack
 from hedgerow.experiment.plan import Plan
 from hedgerow.flower.messages import Answer
 from hedgerow.server.pieces import pieces
-from hedgerow.server.relay import RelayGrid, exchange, query
+from hedgerow.server.relay import RelayGrid, query
 from hedgerow.server.requests import settings_text
 
 
 class ConstantsGrid(RelayGrid):
     """Sends the constants to whoever says that it lacks them, and asks again, all within the one timeout."""
 
-    def __init__(self, inner: Grid, plan: Plan) -> None:
-        super().__init__()
+    def __init__(self, inner: RelayGrid, plan: Plan) -> None:
         self.inner, self.plan = inner, plan
 
     def get_node_ids(self) -> list[int]:
@@ -30,9 +28,9 @@ class ConstantsGrid(RelayGrid):
 
         def ask(kind: str, requests: Mapping[int, RecordDict]) -> dict[int, Answer]:
             left = timeout and max(timeout - (time.monotonic() - started), 1)
-            return exchange(self.inner, kind, requests, left)
+            return self.inner.exchange(kind, requests, left)
 
-        answers = exchange(self.inner, kind, requests, timeout)
+        answers = self.inner.exchange(kind, requests, timeout)
         lacking = [
             c for c, a in answers.items() if isinstance(a, Error) and protocol.LACKS_CONSTANTS in (a.reason or "")
         ]

@@ -1,4 +1,4 @@
-"""Clients behind a Flower Grid."""
+"""Clients in other processes."""
 
 import logging
 import math
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection
 
 from flwr.app import RecordDict
-from flwr.serverapp import Grid
 
 from hedgerow.aggregation.screener import Screener
 from hedgerow.aggregation.tolerance import fewest_replies, majority
@@ -35,7 +34,7 @@ class GridFederation:
     def __init__(
         self,
         loop: RoundLoop,
-        grid: Grid,
+        grid: RelayGrid,
         while_waiting: Callable[[], None] = lambda: None,
         expected: set[int] | None = None,
     ) -> None:
@@ -50,7 +49,7 @@ class GridFederation:
         self.stragglers = stragglers.Stragglers(self.timeout)
         self._greeted: set[int] = set()
         self._failures: dict[int, str] = {}
-        self._transport, self._seen, self._waiting = grid, set[int](), True
+        self._seen, self._waiting = set[int](), True
 
     def prepare(self) -> None:
         wanted = max(len(self.expected), self.fewest_replies)
@@ -120,8 +119,7 @@ class GridFederation:
         return {}
 
     def presence(self) -> Presence:
-        presence = self._transport.presence() if isinstance(self._transport, RelayGrid) else None
-        presence = presence or Presence(connected=sorted(self._seen))
+        presence = self.grid.inner.presence() or Presence(connected=sorted(self._seen))
         presence.resting = sorted(self.stragglers.resting(set(presence.connected), self.fewest_replies))
         presence.waiting, presence.unready = self._waiting, dict(self._failures)
         return presence

@@ -18,7 +18,7 @@ from hedgerow.experiment.plan import Plan
 from hedgerow.experiment.trusted_rows import ClientSettings
 from hedgerow.flower.messages import Answer
 from hedgerow.flower.metrics import is_finite
-from hedgerow.flower.replies import content_of, metrics_of, read_content, records_in
+from hedgerow.flower.replies import content_of, metrics_of, read_content
 from hedgerow.models.state import Values
 from hedgerow.server.rounds import Assignment
 from hedgerow.server.site_scores import Report
@@ -81,25 +81,14 @@ def screen_updates(
 ) -> Updates:
     """The well-formed answers to an assignment, with their statistics and memories, on the plan's device.
 
-    `consume` takes the updates out of the answers, so that each is freed as its row is written.
+    `consume` empties the answers, so that each update is freed as its row is written.
     """
-
-    def read(content: RecordDict) -> Reply:
-        if plan.stages.encodes:
-            samples, _ = read_report(content)
-            reply = Reply({}, samples, payload=attachment(content, protocol.PAYLOAD))
-        else:
-            reply = read_content(content)
-        if consume:
-            records_in(content, ConfigRecord).get(protocol.CONFIG, {}).pop(protocol.PAYLOAD, None)
-            for record in records_in(content, ArrayRecord).values():
-                record.clear()
-        return reply
-
     contents = Screener(answers).read(content_of)
-    replies, reports = contents.read(read), contents.read(read_report)
+    replies, reports = contents.read(_read_payload if plan.stages.encodes else read_content), contents.read(read_report)
     statistics = contents.read(lambda content: _statistics(content, plan))
     memories = contents.read(lambda content: _memory(content, plan)).kept if plan.stages.memory_size else {}
+    for content in contents.replies.values() if consume else ():
+        content.clear()
     layout, version, weights = plan.layout.on_the_wire, assignment.round, assignment.values.weights
     model = layout.arrays(weights)
     origins = {version: Origin(Form.of_model(model), model, layout)}
@@ -117,6 +106,10 @@ def read_report(content: RecordDict) -> Report:
     samples = sample_count(claims.pop(protocol.SAMPLES, None), whole=True)
     scalars = [(key, float(value)) for key, value in claims.items() if not isinstance(value, list) and is_finite(value)]
     return None if samples is None else int(samples), dict(scalars[:_MOST_METRICS])
+
+
+def _read_payload(content: RecordDict) -> Reply:
+    return Reply({}, read_report(content)[0], payload=attachment(content, protocol.PAYLOAD))
 
 
 def _statistics(content: RecordDict, plan: Plan) -> dict[str, Tensor]:

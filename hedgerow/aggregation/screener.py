@@ -80,6 +80,6 @@ def sample_count(claim: Any, *, whole: bool = False) -> float | None:
     """A client's claim, if it is a count that could be true."""
     if claim is None:
         return None
-    if not (isinstance(claim, int | float | np.number) and 0 < claim <= MAX_SAMPLES) or (whole and claim % 1):
+    if not (isinstance(claim, int | float | np.number) and 0 < claim <= MAX_SAMPLES) or (whole and float(claim) % 1):
         raise Malformed(f"its sample count is {excerpt(claim, 40)}")
     return float(claim)

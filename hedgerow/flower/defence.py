@@ -23,7 +23,7 @@ from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.state import entries_under, prefixed
 
 from .arrays import values_of
-from .choices import Choices, RuleSource, text_in, text_tensor
+from .choices import Choices, text_in, text_tensor
 from .flat import FlatModel
 from .messages import match_replies
 from .replies import only_reply
@@ -44,13 +44,9 @@ class Defence(Stepper):
 
     def __init__(
         self,
-        rule: RuleSource,
-        *,
-        f: int | None,
-        seed: int | None,
+        choices: Choices,
         weighted: bool,
         weight_cap: float,
-        quorum: int | None,
         buffers: Collection[str],
         server_update: ServerUpdate | None,
         server_loss: ServerLoss | None,
@@ -58,9 +54,8 @@ class Defence(Stepper):
     ) -> None:
         if not 0 <= server_momentum < 1 <= weight_cap:
             raise InputError("server_momentum must lie in [0, 1), and weight_cap be at least 1")
-        self.choices = Choices(rule, f, quorum, seed)
-        super().__init__(self.choices.rule, weighted, weight_cap, quorum or 1, server_momentum)
-        self.buffers, self.server_update, self.server_loss = buffers, server_update, server_loss
+        super().__init__(choices.rule, weighted, weight_cap, choices.quorum or 1, server_momentum)
+        self.choices, self.buffers, self.server_update, self.server_loss = choices, buffers, server_update, server_loss
         self._sent: dict[str, Array] = {}
         self._model: dict[str, np.ndarray] = {}
         self._shapes: Mapping[str, tuple[int, ...]] | None = None
@@ -109,8 +104,7 @@ class Defence(Stepper):
         """Whether an evaluation has its quorum. The log says what it lacks."""
         for node, reason in self._named(replies.dropped).items():
             log.warning("round %d: dropped node %s's evaluation: %s", server_round, node, reason)
-        usable = len(replies.kept)
-        asked = self.asked[MessageType.EVALUATE]
+        usable, asked = len(replies.kept), self.asked[MessageType.EVALUATE]
         needed = self.choices.needed(MessageType.EVALUATE, asked)
         if asked and usable < needed:
             log.warning("round %d has no score: %d usable replies miss the quorum of %d", server_round, usable, needed)

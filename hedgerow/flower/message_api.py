@@ -112,10 +112,6 @@ class Beneath(CheckedStart):
     train_metrics_aggr_fn = _MetricsFunction()
     evaluate_metrics_aggr_fn = _MetricsFunction()
 
-    @property
-    def _defence(self) -> Protection:
-        return self.protection
-
 
 LAST_BASES = (Beneath,)
 BEFORE_OTHER_AVERAGES: dict[str, type] = {}

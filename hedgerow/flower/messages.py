@@ -1,7 +1,6 @@
 """Building Flower messages, inside Flower's runtimes or not, and matching replies to them."""
 
 import time
-import uuid
 from collections.abc import Iterable, Sequence
 
 from flwr.app import Error, Message, Metadata, RecordDict
@@ -26,12 +25,6 @@ def expire_after(timeout: float | None, requests: list[Message]) -> None:
     for request in requests:
         if timeout and request.metadata.ttl == _TIME_TO_LIVE:
             request.metadata.ttl = timeout
-
-
-def number(message: Message) -> str:
-    """Give a message its id, as a Grid does on sending it. There is no public way, so only our own Grids do this."""
-    message.metadata.__dict__["_message_id"] = uuid.uuid4().hex
-    return message.metadata.message_id
 
 
 def match_replies(requests: Sequence[Message] | None, replies: Iterable[Message]) -> dict[int, list[Message]]:

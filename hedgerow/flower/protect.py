@@ -13,6 +13,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.strategies.rule import Rule
 from hedgerow.strategies.trusting import Trusting
 
+from .choices import Choices
 from .defence import Defence
 from .protection import Protected, Protection
 from .versions import require_message_api
@@ -71,17 +72,9 @@ def protect(
     """
     api, inner = _api_of(strategy), strategy.strategy if adds_noise(strategy) else strategy  # pyright: ignore
     _check(inner, api)
-    protection = Protection(
-        rule,
-        f=f,
-        seed=seed,
-        weighted=weighted,
-        weight_cap=weight_cap,
-        quorum=quorum,
-        buffers=[str(key) for key in ([buffers] if isinstance(buffers, str) else buffers)],
-        server_update=server_update and api.on_record(server_update),
-        server_loss=server_loss and api.on_record(server_loss),
-    )
+    keys = [str(key) for key in ([buffers] if isinstance(buffers, str) else buffers)]
+    update, loss = (function and api.on_record(function) for function in (server_update, server_loss))
+    protection = Protection(Choices(rule, f, quorum, seed), weighted, weight_cap, keys, update, loss)
     if not server_update and isinstance(protection.rule.parts[-1], Trusting):
         raise InputError(f"{protection.rule.name} needs server_update, a function that trains on the server's data")
     if protection.rule.trusted_samples and not (server_update or server_loss):

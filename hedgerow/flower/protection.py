@@ -16,7 +16,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.strategies.state import entries_under, prefixed
 
 from . import optimisers
-from .choices import RuleSource, text_in, text_tensor
+from .choices import text_in, text_tensor
 from .defence import STATE_VERSION, Defence
 from .wrappers import too_little_noise
 
@@ -47,8 +47,8 @@ class Protection(Defence):
     overridden: bool
     """Whether code other than Flower's averaging reads the training replies."""
 
-    def __init__(self, rule: RuleSource, **options: Any) -> None:
-        super().__init__(rule, **options)
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
         self._screened: Screener[Any] = Screener({})
         self._proposed: Outcome | None = None
         self._last_round = self._restored_round = self._offset = 0

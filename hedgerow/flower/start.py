@@ -12,10 +12,6 @@ from .defence import Defence
 class CheckedStart(Strategy):
     """Tells the defence how long a round lasts, and refuses to return a model that no round trained."""
 
-    @property
-    def _defence(self) -> Defence:
-        raise NotImplementedError
-
     def start(
         self,
         grid: Grid,
@@ -25,7 +21,8 @@ class CheckedStart(Strategy):
         *others: Any,
         **keywords: Any,
     ) -> Result:
-        self._defence.begin_run(timeout)
+        defence: Defence = self if isinstance(self, Defence) else self.protection  # pyright: ignore
+        defence.begin_run(timeout)
         result = super().start(grid, initial_arrays, num_rounds, timeout, *others, **keywords)
-        self._defence.require_training()
+        defence.require_training()
         return result

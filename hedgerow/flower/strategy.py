@@ -16,7 +16,7 @@ from hedgerow.common.errors import HedgerowError, InputError, unknown
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.strategies.rule import Rule
 
-from .choices import RuleSource
+from .choices import Choices, RuleSource
 from .defence import Defence, log
 from .messages import new_message
 from .metrics import alike, combined
@@ -106,18 +106,8 @@ class RobustStrategy(Defence, CheckedStart):
             source = rule
         if not (0 <= fraction_train <= 1 and 0 <= fraction_evaluate <= 1):
             raise InputError("fraction_train and fraction_evaluate must lie in [0, 1]")
-        super().__init__(
-            source,
-            f=f,
-            seed=seed,
-            weighted=weighted,
-            weight_cap=weight_cap,
-            quorum=quorum,
-            server_momentum=server_momentum,
-            buffers=buffers,
-            server_update=server_update,
-            server_loss=server_loss,
-        )
+        choices = Choices(source, f, quorum, seed)
+        super().__init__(choices, weighted, weight_cap, buffers, server_update, server_loss, server_momentum)
         self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
         # Nodes see who is sampled, so the sampling must not share the secret seed.
         self.min_available_nodes, self.wait_seconds, self.seed = min_available_nodes, wait_seconds, seed or 0
@@ -128,10 +118,6 @@ class RobustStrategy(Defence, CheckedStart):
             MessageType.TRAIN: train_metrics_aggr_fn,
             MessageType.EVALUATE: evaluate_metrics_aggr_fn,
         }
-
-    @property
-    def _defence(self) -> Defence:
-        return self
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -15,7 +15,7 @@ PUBLIC = {"app", "client", "clientapp", "common", "serverapp", "serverapp.strate
 
 
 def test_the_adapter_imports_only_what_flower_exports():
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "flower").glob("*.py")]
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "hedgerow/flower").glob("*.py")]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("flwr")]
     assert len(imports) > 10
