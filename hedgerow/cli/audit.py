@@ -2,17 +2,14 @@
 
 import shlex
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from hedgerow.common.errors import InputError
-
 from . import experiments as run
-from .console import duration, headline, log, percent
+from .console import duration, headline, log, percent, require_server_python
 
 
 def audit(
@@ -34,6 +31,9 @@ def audit(
     start_from: run.StartFrom = None,
     plugins: run.Plugins = None,
     assignments: run.Assignments = None,
+    suite: Annotated[
+        str | None, Option(help="Audit the rule in a fixed set of small federations instead: everyday.")
+    ] = None,
     budget: Annotated[
         int | None,
         Option(min=1, max=10_000, help="Full runs to spend beside the standard attacks: by default 16 to 100."),
@@ -45,39 +45,44 @@ def audit(
     ray_address: Annotated[str | None, Option(metavar="HOST:PORT", help="Run the search on this Ray cluster.")] = None,
 ) -> None:
     """Search for a defence's worst case. It takes the same settings as `hedgerow run`."""
+    require_server_python()
     from hedgerow.server.stopping import Stopped
-    from hedgerow.study.audit.audit import run_audit
-    from hedgerow.study.audit.result import AUDIT, SETTINGS
+    from hedgerow.study.audit.result import AUDIT
+    from hedgerow.study.audit.suite import SUITE
+    from hedgerow.study.auditing import audit_directory, conduct_audit
 
-    if resume and out is None:
-        raise InputError("--resume needs the audit's directory: add --out DIR")
-    out = out or Path("runs", time.strftime("audit-%Y%m%d-%H%M%S"))
-    stored = out / SETTINGS if resume else None
-    config = run.config_from(context.params | {"resume": False, "ray_address": None}, {}, stored)
+    out, given = audit_directory(out, resume), run.chosen_settings(context.params | {"ray_address": None})
     started = time.monotonic()
 
     def on_run(stage: str, ended: int, count: int, spec: str, result: dict[str, Any] | str) -> None:
         outcome = f"failed: {result}" if isinstance(result, str) else headline(result).lower()
         log.info("[%s, %s %d/%d] %s: %s", duration(time.monotonic() - started), stage, ended, count, spec, outcome)
 
-    options = {"budget": budget, "breaking_point": breaking_point, "jobs": jobs, "ray_address": ray_address}
+    options = {"budget": budget, "jobs": jobs, "ray_address": ray_address, "on_run": on_run}
     try:
-        result = run_audit(config, out, resume=resume, on_run=on_run, **options)
+        done = conduct_audit(source, given, out, suite=suite, resume=resume, breaking_point=breaking_point, **options)
     except Stopped as stop:
         log.warning("Stopped by %s. To continue: hedgerow audit --resume --out %s", stop, shlex.quote(str(out)))
         raise typer.Exit(stop.exit_code) from None
-    print(*_lines(result), f"The audit is in {out / AUDIT}", sep="\n")
-    if find_spec("matplotlib") and find_spec("jinja2"):
-        from hedgerow.study.audit.page import write_page
-
-        print(f"The page is {write_page(result, out / 'report')}")
+    lines, stored = (_suite_lines(done.result), SUITE) if "suite" in done.result else (_lines(done.result), AUDIT)
+    print(*lines, f"The audit is in {out / stored}", sep="\n")
+    if done.page:
+        print(f"The page is {done.page}")
     else:
         log.warning("For the page, install Hedgerow with its `report` extra, and run this again with --resume.")
-    raise typer.Exit(1 if result["failures"] else 0)
+    raise typer.Exit(1 if done.result["failures"] else 0)
+
+
+def _suite_lines(result: dict[str, Any]) -> list[str]:
+    from hedgerow.study.audit.standings import omissions, tables_of, title_of
+
+    tables = [f"{caption}\n{table.as_text()}\n" for caption, table in tables_of(result["federations"]).items()]
+    return [f"{title_of(result)}\n", *tables, *omissions(result), result["caution"]]
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
     from hedgerow.study.audit.candidates import LEVELS
+    from hedgerow.study.audit.result import defence_of
 
     attacks = result["attacks"]
     worst = attacks[result["worst_attack"]]
@@ -92,5 +97,5 @@ def _lines(result: dict[str, Any]) -> list[str]:
         count = point["attackers"]
         lines.append(f"Attackers needed to break it: {count}" if count else f"It held against {most} attackers")
     lines += [f"The run under {spec} failed, and is left out: {why}" for spec, why in result["failures"].items()]
-    worst_case = f"Worst case of {result['strategy']}: {headline(worst).lower()}. To reproduce it:"
+    worst_case = f"Worst case of {defence_of(result)}: {headline(worst).lower()}. To reproduce it:"
     return [*lines, worst_case, f"  {worst['command']}", result["caution"]]

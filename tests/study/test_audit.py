@@ -17,6 +17,7 @@ from hedgerow.strategies import RULES
 from hedgerow.study.audit import candidates, halving
 from hedgerow.study.audit.audit import run_audit
 from hedgerow.study.audit.runs import Finding, Runs, worst_first
+from hedgerow.study.audit.timing import search_timing
 
 SMALL = {"clients": 7, "byzantine": 2, "rounds": 12, "algorithm": "fedsgd", "learning_rate": 0.5, "device": "cpu"}
 OPTIONS = " ".join(f"--set {key}={value}" for key, value in SMALL.items())
@@ -176,6 +177,14 @@ def test_the_search_keeps_to_its_budget_and_finds_the_worst(budget, worst, shows
     assert {finding.config.rounds for finding in found} == {1000}
     assert worst_first(found)[0].config.attack == worst
     assert "own" in {finding.candidate.level for finding in found}
+
+
+@pytest.mark.parametrize("worst", ["alie:from=501", "alie:until=500", "ipm:epsilon=10,on=50,off=150,from=151"])
+def test_the_search_over_timing_finds_a_turn_that_hurts(worst):
+    plan = make_plan(Config.of(SMALL | {"rounds": 1000}))
+    runs = Tabled(plan.config, worst, 0)
+    found = search_timing(runs, plan, runs.run("standard", [candidates.ABSENT, candidates.named("alie")]))
+    assert min(found, key=lambda finding: finding.quality).config.attack == worst and len(runs.costs) <= 10
 
 
 def test_every_listed_attack_is_valid_on_digits():

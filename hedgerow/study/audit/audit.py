@@ -17,14 +17,26 @@ from hedgerow.runs.records import read_json, read_metrics
 from hedgerow.server.planning import make_plan
 from hedgerow.study.report.backdoors import course_of
 
-from .candidates import Candidate, backdoors, leaving_early, named, quick_attacks, slow_attacks, standard_attacks
+from .candidates import (
+    ABSENT,
+    UNATTACKED,
+    Candidate,
+    backdoors,
+    everyday_faults,
+    framing_attacks,
+    leaving_early,
+    named,
+    quick_attacks,
+    slow_attacks,
+    standard_attacks,
+)
 from .halving import default_budget, search
 from .result import AUDIT, SETTINGS, describe
 from .runs import Finding, OnRun, Runs, worst_first
+from .timing import search_timing
 
 OPTIONS = "options.json"
-_ABSENT, _UNATTACKED = Candidate("absent", "own"), Candidate(NO_ATTACK, "own")
-_CEILING: dict[str, Any] = {"strategy": "mean", "f": None, "quorum": 1}
+CEILING: dict[str, Any] = {"strategy": "mean", "stages": "", "f": None, "quorum": 1}
 _BREAKING_ATTACKS = 3
 # A defence is broken when it falls this far below the ceiling; or, with no accuracy, when its loss is this many times.
 _BROKEN_GAP, _BROKEN_RATIO = 0.1, 2
@@ -49,20 +61,18 @@ def run_audit(
         stored = _begin(config, directory, resume)
         budget = int(budget or stored.get("budget") or default_budget(plan))
         breaking_point = breaking_point or stored.get("breaking_point", False)
-        _write(directory / OPTIONS, {"budget": budget, "breaking_point": breaking_point})
+        write_versioned(directory / OPTIONS, {"budget": budget, "breaking_point": breaking_point})
         runs = Runs(config, directory, jobs, ray_address, on_run)
         earlier = runs.finished_earlier()
-        standard, triggered = standard_attacks(plan), backdoors(plan)
+        standard, triggered = [*standard_attacks(plan), *everyday_faults(plan)], backdoors(plan)
         as_set = [] if config.attack == NO_ATTACK else [named(config.attack)]
-        runs.queue("ceiling", [_ABSENT], **_CEILING)
-        runs.queue("no attack", [_UNATTACKED], same_f=True)
+        runs.queue("ceiling", [ABSENT], **CEILING)
+        runs.queue("no attack", [UNATTACKED], same_f=True)
         runs.queue("as set", as_set)
         runs.queue("backdoors", triggered)
-        found = search(runs, plan, standard, slow_attacks(plan), quick_attacks(plan), budget)
-        ceiling = _one(runs, "ceiling", _ABSENT, **_CEILING)
-        unattacked = _one(runs, "no attack", _UNATTACKED, same_f=True)
-        if not found:
-            raise HedgerowError(f"no attack could be run: {next(iter(runs.failures.values()))}")
+        found = find_worst(runs, plan, budget)
+        ceiling = runs.one("ceiling", ABSENT, **CEILING)
+        unattacked = runs.one("no attack", UNATTACKED, same_f=True)
         planted = _by_success(runs.run("backdoors", triggered))
         found += planted + runs.run("backdoors", [leaving_early(plan, best.candidate) for best in planted[:1]])
         tried = {finding.config.attack for finding in found}
@@ -78,14 +88,24 @@ def run_audit(
         if breaking_point:
             result["breaking_point"] = _breaking_point(runs, plan, worst_first(found)[:_BREAKING_ATTACKS])
         result["failures"] = runs.failures
-        return _write(directory / AUDIT, result)
+        return write_versioned(directory / AUDIT, result)
+
+
+def find_worst(runs: Runs, plan: Plan, budget: int) -> list[Finding]:
+    """Each attack that ran at full length."""
+    certain = [*standard_attacks(plan), *everyday_faults(plan), *framing_attacks(plan)]
+    if not (found := search(runs, plan, certain, slow_attacks(plan), quick_attacks(plan), budget)):
+        raise HedgerowError(f"no attack could be run: {next(iter(runs.failures.values()))}")
+    tried = {finding.config.attack for finding in found}
+    timed = {finding.config.attack: finding for finding in search_timing(runs, plan, found)}
+    return found + [finding for spec, finding in timed.items() if spec not in tried]
 
 
 def _plan(config: Config) -> Plan:
     if not config.byzantine:
         raise InputError("an audit needs attackers; give their number with --byzantine")
     # With no attack named, the checks must still count the attackers.
-    return make_plan(config.model_copy(update={"attack": _ABSENT.attack}) if config.attack == NO_ATTACK else config)
+    return make_plan(config.model_copy(update={"attack": ABSENT.attack}) if config.attack == NO_ATTACK else config)
 
 
 def _begin(config: Config, directory: Path, resume: bool) -> dict[str, Any]:
@@ -101,16 +121,10 @@ def _begin(config: Config, directory: Path, resume: bool) -> dict[str, Any]:
     return stored
 
 
-def _write(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+def write_versioned(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     content = {"format_version": FORMAT_VERSION} | content
     write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
     return content
-
-
-def _one(runs: Runs, stage: str, candidate: Candidate, **changes: Any) -> Finding:
-    if not (found := runs.run(stage, [candidate], **changes)):
-        raise HedgerowError(f"the audit's run for `{stage}` failed: {runs.failures[candidate.attack]}")
-    return found[0]
 
 
 def _by_success(findings: Sequence[Finding]) -> list[Finding]:
@@ -135,11 +149,11 @@ def _breaking_point(runs: Runs, plan: Plan, worst: Sequence[Finding]) -> dict[st
         stage, changes = f"{count} attackers", {"byzantine": count, "f": plan.rule.f}
         attacks = [finding.candidate for finding in worst]
         runs.queue(stage, attacks, **changes)
-        ceiling = _one(runs, "ceiling", _ABSENT, **_CEILING, byzantine=count)
+        ceiling = runs.one("ceiling", ABSENT, **CEILING, byzantine=count)
         found = runs.run(stage, attacks, **changes)
         if not any(_is_broken(finding, ceiling) for finding in found):
-            standard = standard_attacks(replace(plan, config=plan.config.model_copy(update=changes)))
-            found += runs.run(stage, standard, **changes)
+            changed = replace(plan, config=plan.config.model_copy(update=changes))
+            found += runs.run(stage, [*standard_attacks(changed), *everyday_faults(changed)], **changes)
         if not found:
             raise HedgerowError(f"no attack could be run with {count} attackers: {[*runs.failures.values()][-1]}")
         broken = _is_broken(lowest := worst_first(found)[0], ceiling)

@@ -47,6 +47,14 @@ class Candidate:
         schedule = ({"from": first} if first > 1 else {}) | ({"until": last} if last < rounds else {})
         return _with(self.attack, **schedule)
 
+    def in_bursts(self, rounds: int) -> "Candidate":
+        """It attacks for a quarter of the time, and its last burst ends the run."""
+        on = max(rounds // 20, 1)
+        return replace(self, attack=_with(self.attack, on=on, off=3 * on), start=(rounds - on) % (4 * on) / rounds)
+
+
+ABSENT, UNATTACKED = Candidate("absent", "own"), Candidate(NO_ATTACK, "own")
+
 
 def _with(spec: str, **changes: object) -> str:
     name, given = parse_spec(spec)
@@ -63,6 +71,13 @@ _STANDARD = [
     *_each("updates", "ipm:epsilon=100 ipm:epsilon=10 ipm:epsilon=0.5 alie min-max min-sum fang mimic"),
     *_each("rule", "adaptive optimal-alie optimal-ipm"),
 ]
+_FAULTS = [
+    *_each("own", "label-shift label-swap label-constant wrong-unit wrong-unit:of=target"),
+    *_each("own", "stale-model wrong-rate wrong-rate:factor=0.1"),
+]
+_FALSE_SIZES = _each("own", "label-shift:claims=100")
+# Blame may take the whole run to build up, so these too run at full length.
+_FRAMING = _each("updates", "frame frame:scale=2 frame:victim=oddest,scale=-0.5,cover=0.5")
 _BACKDOORS = [
     *_each("updates", "constrained-backdoor"),
     *_each("own", "backdoor:scale=1 model-replacement backdoor:trigger=blend,scale=1 distributed-backdoor:scale=1"),
@@ -113,23 +128,32 @@ _STRENGTHS = ("length", "epsilon", "z", "strength", "scale", "help")
 
 
 def standard_attacks(plan: Plan) -> list[Candidate]:
-    return _usable(plan, _STANDARD)
+    return usable(plan, _STANDARD)
+
+
+def everyday_faults(plan: Plan) -> list[Candidate]:
+    return usable(plan, [*_FAULTS, *(_FALSE_SIZES if plan.config.weighted else ())])
+
+
+def framing_attacks(plan: Plan) -> list[Candidate]:
+    return usable(plan, _FRAMING)
 
 
 def slow_attacks(plan: Plan) -> list[Candidate]:
     """Those that suit this task. A plugin's attack is among them, since it may be slow."""
     plugins = [named(name) for name, kind in ATTACKS.items() if not kind.__module__.startswith("hedgerow.")]
-    return _usable(plan, [*_SLOW[:2], *plugins, *_SLOW[2:]])
+    return usable(plan, [*_SLOW[:2], *plugins, *_SLOW[2:]])
 
 
 def quick_attacks(plan: Plan) -> list[Candidate]:
-    return _usable(plan, _QUICK)
+    return usable(plan, _QUICK)
 
 
 def named(spec: str) -> Candidate:
     """Every informed attack is shown the rule, so one that is not listed may have used it."""
     name, given = parse_spec(spec)
-    listed: list[Level] = [other.level for other in (*_STANDARD, *_QUICK, *_SLOW, *_BACKDOORS) if other.name == name]
+    known = (*_STANDARD, *_FRAMING, *_QUICK, *_SLOW, *_BACKDOORS)
+    listed: list[Level] = [other.level for other in known if other.name == name]
     level = (
         max(listed, key=list(LEVELS).index)
         if listed
@@ -142,7 +166,7 @@ def named(spec: str) -> Candidate:
 
 def backdoors(plan: Plan) -> list[Candidate]:
     """They are standard attacks too, where the server can measure their success."""
-    return _usable(plan, _BACKDOORS) if plan.config.evaluation == "server" else []
+    return usable(plan, _BACKDOORS) if plan.config.evaluation == "server" else []
 
 
 def leaving_early(plan: Plan, candidate: Candidate) -> Candidate:
@@ -154,10 +178,15 @@ def leaving_early(plan: Plan, candidate: Candidate) -> Candidate:
     return replace(candidate, stop=(evaluated - 0.5) / rounds if 0 < evaluated < last else _LEAVING)
 
 
+def is_built_in(candidate: Candidate) -> bool:
+    """A plugin's parameters may mean anything, so its attack is never varied."""
+    return candidate.name in ATTACKS and ATTACKS[candidate.name].__module__.startswith("hedgerow.")
+
+
 def variations(plan: Plan, candidate: Candidate) -> list[Candidate]:
     """Its neighbours: stronger, weaker, later, narrower, better hidden, and with other luck."""
     name, given = parse_spec(candidate.attack)
-    if name == NO_ATTACK or not ATTACKS[name].__module__.startswith("hedgerow."):
+    if not is_built_in(candidate):
         return []
 
     def changes() -> Iterator[Mapping[str, object]]:
@@ -173,10 +202,10 @@ def variations(plan: Plan, candidate: Candidate) -> list[Candidate]:
             yield {"jitter": 0.5}
 
     changed = [replace(candidate, attack=_with(candidate.attack, **change)) for change in changes()]
-    return _usable(plan, [*changed, *(replace(candidate, start=start, final=0) for start in (0.5, 0.9))])
+    return usable(plan, [*changed, *(replace(candidate, start=start, final=0) for start in (0.5, 0.9))])
 
 
-def _usable(plan: Plan, candidates: list[Candidate]) -> list[Candidate]:
+def usable(plan: Plan, candidates: list[Candidate]) -> list[Candidate]:
     by_spec = {candidate.spec(plan.config.rounds): candidate for candidate in candidates}
     return [candidate for spec, candidate in by_spec.items() if _suits(plan, spec)]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hedgerow.attacks.attack import NO_ATTACK
+from hedgerow.common.errors import HedgerowError
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.runs.records import read_summary
@@ -35,12 +36,13 @@ class Finding:
     summary: dict[str, Any]
     confirmed: bool = False
     """Whether it ran with the user's own engine and threads."""
+    metric: str = "accuracy"
 
     @property
     def quality(self) -> tuple[float, float]:
         """Lower is worse for the defence. A task with no accuracy goes by its loss."""
         loss = self.summary["loss"]
-        return self.summary["accuracy"] or 0, -math.inf if loss is None else -loss
+        return self.summary[self.metric] or 0, -math.inf if loss is None else -loss
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -60,6 +62,8 @@ class Runs:
     jobs: int | None
     ray_address: str | None
     on_run: OnRun
+    metric: str = "accuracy"
+    """The score that attacks try to lower."""
     findings: dict[str, Finding] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     """Why, by attack."""
@@ -83,9 +87,16 @@ class Runs:
         found = {}
         for candidate, config in zip(candidates, configs, strict=True):
             if summary := summary_of(folder, name := self._name_of(config)):
-                found[name] = Finding(candidate, config, cell_path(folder, name), summary, self._runs_as_asked)
+                path = cell_path(folder, name)
+                found[name] = Finding(candidate, config, path, summary, self._runs_as_asked, self.metric)
         self.findings |= found
         return list(found.values())
+
+    def one(self, stage: str, candidate: Candidate, **changes: Any) -> Finding:
+        """A run that the audit cannot do without."""
+        if not (found := self.run(stage, [candidate], **changes)):
+            raise HedgerowError(f"the audit's run for `{stage}` failed: {self.failures[candidate.attack]}")
+        return found[0]
 
     def finished_earlier(self) -> list[Candidate]:
         """The attacks that have had a full run, which a search with another budget might not choose again."""
