@@ -24,8 +24,8 @@ def hashes_of(config: Config) -> dict[str, str]:
     """SHA-256 by name. The plugins must be loaded already; a model or data factory in a file is not run."""
     look_in_working_folder()
     modules, hashes = {plugin_module(plugin) for plugin in config.plugins}, {}
-    objects = dict(_components(config))
-    for setting, name in _factories(config):
+    objects = dict(own_components(config))
+    for setting, name in factories_of(config):
         if name.startswith(("__main__", "hedgerow.")):
             objects[f"the {setting}" + f" {name}" * (setting == "metric")] = resolve(setting, name)
         else:
@@ -38,7 +38,7 @@ def hashes_of(config: Config) -> dict[str, str]:
         hashes |= {} if definition.is_in_files else {name: definition.digest}
     # A library that the code merely calls is not the user's code; one that the settings name is.
     named = {getattr(value, "__module__", "") for value in objects.values() if isinstance(value, type)}
-    named |= {*config.plugins, *(name.partition(":")[0] for _, name in _factories(config))}
+    named |= {*config.plugins, *(name.partition(":")[0] for _, name in factories_of(config))}
     for module in modules:
         hashes |= source_files.digests(module, installed=module in named)
     _report_outdated({name for module in modules for name in source_files.outdated(module)}, config)
@@ -60,7 +60,7 @@ def _with_options(loss: Any) -> tuple[object, ...]:
     return loss, repr(options), repr({key: tensor.tolist() for key, tensor in loss.state_dict().items()})
 
 
-def _factories(config: Config) -> Iterator[tuple[str, str]]:
+def factories_of(config: Config) -> Iterator[tuple[str, str]]:
     if config.model != Config.model_fields["model"].default:
         yield "model", config.model
     yield from ((setting, name) for name, setting in config.own_functions.items())
@@ -68,7 +68,7 @@ def _factories(config: Config) -> Iterator[tuple[str, str]]:
         yield "data factory", factory
 
 
-def _components(config: Config) -> Iterator[tuple[str, object]]:
+def own_components(config: Config) -> Iterator[tuple[str, object]]:
     """The user's own among the rules, attacks and so on that the settings name."""
     texts = config.model_dump(
         exclude={"plugins", "observers", "users", "model", "dataset", "start_from", "trusted_data", "loss", "metrics"}

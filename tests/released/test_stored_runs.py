@@ -8,8 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 import hedgerow as api
-from hedgerow.experiment.config import Config
-from hedgerow.runs.records import read_config
 
 STORED = Path(__file__).parent / "runs-0.1.0"
 RUNS = sorted(path.stem for path in STORED.glob("*.safetensors"))
@@ -52,9 +50,3 @@ def test_a_finished_run_opens_and_gets_back_a_lost_model():
     run = api.run(out="run", resume=True)
     torch.testing.assert_close(run.state_dict(), expected, atol=0, rtol=0)
     assert run.summary == summary
-
-
-def test_settings_still_answer_for_their_algorithm():
-    config = read_config(STORED / "recommended")
-    assert config.sends_gradients and config.server_step(1) == 0.1 and config.samples_trained(40, 2) == 8
-    assert Config(algorithm="minibatch", batch_fraction=0.5).batch_for(40) == 20

@@ -1,1 +1,0 @@
-from .provenance import attack_as_run as attack_as_run
