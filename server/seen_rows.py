@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.defaults import SITES
+from hedgerow.experiment.shares import dataset_of
 from hedgerow.runs.provenance import read_events
 from hedgerow.runs.records import read_config, read_notes, recent_metrics
 from hedgerow.runs.run_directory import RunDirectory
@@ -23,7 +23,7 @@ def may_have_seen(source: Path, directory: RunDirectory) -> bool:
         return False
     if seen_before(source):
         return True
-    if _origin(ours) == SITES:
+    if dataset_of(ours).is_schema:
         played = sum(record["round"] for record in recent_metrics(source, 1))
         # A private site trains on every row, unless it reveals its scores.
         trained_on_all = (theirs.hold_out_rounds or played) < played or theirs.privacy_noise > 0
@@ -37,7 +37,7 @@ def may_have_seen(source: Path, directory: RunDirectory) -> bool:
 def _origin(config: Config) -> str:
     """The file that holds the rows, or else the data set's name."""
     name = config.dataset.partition(":")[0]
-    path = name != SITES and re.search(r"[:,]path=([^,]+)", config.dataset)
+    path = re.search(r"[:,]path=([^,]+)", config.dataset)
     return str(Path(path[1]).expanduser().resolve()) if path else name
 
 

@@ -1,6 +1,7 @@
 """The scores that clients report of themselves, combined so that f liars move them by a bounded amount."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from statistics import median
 from typing import Any, NamedTuple
@@ -12,8 +13,7 @@ from hedgerow.common.protocol import ACCURACY, LOSS
 from hedgerow.experiment.plan import Plan
 from hedgerow.models.objectives import Regression
 from hedgerow.runs.site_status import MAX_LISTED
-from hedgerow.tasks import Sites
-from hedgerow.training.metrics import BUILT_IN
+from hedgerow.training.metrics import BUILT_IN, metric_of
 
 Report = tuple[int | None, dict[str, float]]
 """A site's claimed number of rows, and its finite metrics."""
@@ -29,7 +29,7 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
     config, classifies = plan.config, not isinstance(plan.dataset.objective, Regression)
     ranges = {ACCURACY: (0, 1)} if classifies else {}
     ranges |= {LOSS: (0, math.inf)} | {
-        name: (0, 1) if name in BUILT_IN else (-math.inf, math.inf) for name in config.metrics
+        key: (0, 1) if metric_of(key) in BUILT_IN else (-math.inf, math.inf) for key in _keys(reports, config.metrics)
     }
     claims, doubts = {key: dict[int, float]() for key in (ACCURACY, *ranges)}, dict[int, str]()
     for site, (_, told) in sorted(reports.items()):
@@ -54,7 +54,7 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
     medians = {key: median(told.values()) if told else math.nan for key, told in claims.items()}
     leading, worst = (ACCURACY, min) if classifies else (LOSS, max)
     scores: dict[str, Any]
-    if isinstance(plan.dataset, Sites):
+    if plan.dataset.is_schema:
         # Nothing bounds a metric of the user's own, so its mean could be anything.
         scores = medians | {key: pools[key].mean for key in claims if key in (ACCURACY, LOSS, *BUILT_IN)}
         scores |= {"scored_rows": pools[leading].rows, "without_one_site": pools[leading].without_one}
@@ -72,6 +72,13 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
             for site, (rows, _) in sorted(reports.items())
         }
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in scores.items()}
+
+
+def _keys(reports: Mapping[int, Report], metrics: tuple[str, ...]) -> list[str]:
+    """Each metric, or its entries if it has some. An entry that only a minority names may be made up."""
+    counts = Counter(key for _, (_, told) in sorted(reports.items()) for key in told)
+    common = [key for key, count in counts.items() if 2 * count > len(reports)]
+    return [key for name in metrics for key in [key for key in common if metric_of(key) == name] or [name]]
 
 
 def capped(rows: np.ndarray, weight_cap: float, liars: int) -> np.ndarray:

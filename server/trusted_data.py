@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,11 +17,9 @@ from hedgerow.experiment.shares import training_shares
 from hedgerow.experiment.trusted_rows import drawn_rows, withheld_rows
 from hedgerow.models.objectives import Objective
 from hedgerow.models.state import Values
-from hedgerow.tasks import Dataset, Samples, Sites
-from hedgerow.tasks.on_device import DataFile, OnDevice
+from hedgerow.tasks import Dataset, Samples
+from hedgerow.tasks.on_device import every_sample
 from hedgerow.tasks.scoring import batches
-from hedgerow.tasks.tables.options import names_a_table
-from hedgerow.tasks.tables.sites import SiteTable
 from hedgerow.tasks.users import Users
 from hedgerow.training.trainer import Trainer
 from hedgerow.training.work import Carried
@@ -39,7 +36,7 @@ def trusted_samples(plan: Plan) -> Samples:
             _require_every_class(samples, plan)
         log.info("The server trusts all %s samples in %s.", f"{len(samples.labels):,}", config.trusted_data)
         return samples
-    if isinstance(plan.dataset, Sites | OnDevice):
+    if not plan.dataset.has_rows:
         raise InputError(f"{plan.rule.name} needs samples that the server trusts; give --trusted-data FILE")
     samples, shares = training_shares(plan.dataset, config)
     labels = samples.labels if plan.rule.needs_every_class else None
@@ -53,11 +50,7 @@ def trusted_samples(plan: Plan) -> Samples:
 
 def _read(source: str, dataset: Dataset) -> Samples:
     try:
-        if names_a_table(source) != isinstance(dataset, Sites):
-            raise InputError("it must be a table under --schema, and otherwise an NPZ file with arrays x and y")
-        if isinstance(dataset, Sites):
-            return SiteTable(source).samples(dataset.parsed)
-        return DataFile(Path(source).expanduser(), holds_out=False).fitted_to(dataset)[0]
+        return every_sample(source, dataset)
     except InputError as error:
         raise InputError(f"trusted_data cannot be used: {error}") from error
 

@@ -103,7 +103,7 @@ def _pooled(summary: dict[str, Any]) -> str:
 
 def further_scores(scores: dict[str, Any]) -> list[str]:
     """The metrics that were asked for, and what the sites' reports say beside the headline."""
-    metrics = [key for key in scores if key in ("auc", "balanced_accuracy") or ":" in key]
+    metrics = [key for key in scores if key in ("auc", "balanced_accuracy") or ":" in key or "/" in key]
     values = (f"{key} {'not measured' if scores[key] is None else format(scores[key], '.4g')}" for key in metrics)
     lines = [f"Also: {', '.join(values)}."] if metrics else []
     if scores.get("worst_site") is not None:

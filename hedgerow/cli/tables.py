@@ -43,7 +43,7 @@ def schema(
     if check:
         if out or classes:
             raise InputError("--check writes nothing, so it takes neither --out nor --classes")
-        SiteTable(table, read_schema(check))
+        SiteTable(table).samples(read_schema(check))
         return
     _require_apart(out, options_of(table, "table").path)
     described = describe(options_of(table, "table"), [name.strip() for name in classes.split(",") if name.strip()])

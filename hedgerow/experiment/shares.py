@@ -11,7 +11,7 @@ from hedgerow.tasks.dataset import Split
 from hedgerow.tasks.own.splitting import first_groups
 from hedgerow.tasks.users import Users
 
-from .config import Training
+from .config import Config, Training
 
 
 class Shares(NamedTuple):
@@ -25,6 +25,19 @@ def dataset_of(settings: Training, copy: str | None = None) -> Dataset:
     dataset = DATASETS.build(copy or settings.dataset)
     dataset.reads_as_released, dataset.is_dealt = settings.data_version == 1, not settings.natural
     return dataset
+
+
+def check_source(dataset: Dataset, config: Config, deployed: bool) -> None:
+    """Refuse settings that need samples where there are none."""
+    if dataset.is_schema and not (deployed and config.evaluation == "clients"):
+        dataset.load("train")
+    if config.hold_out_rounds and not dataset.is_schema:
+        raise InputError("hold_out_rounds is for sites with their own tables, under `hedgerow server --schema`")
+    # A deployed client may stand for any user.
+    if config.natural and config.evaluation == "clients" and not deployed:
+        scored, trained = (dataset.users(split)[1].ids for split in (config.scored_split, "train"))
+        if not np.isin(scored, trained).any():
+            raise InputError(f"no client that trains has {config.scored_split} samples; set evaluation = server")
 
 
 def training_shares(dataset: Dataset, settings: Training) -> Shares:

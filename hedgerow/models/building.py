@@ -14,9 +14,9 @@ from hedgerow.common.memory import is_out_of_memory, within_free_memory
 from hedgerow.common.randomness import Purpose, stream, torch_seeded
 from hedgerow.common.spec import with_name_key
 from hedgerow.common.user_code import resolve
-from hedgerow.tasks.dataset import Dataset
 
 from .calling import PlainOutputs, SplitInputs, fits, is_plain, logits_in, outputs_hook
+from .task import Task
 from .torchvision_models import MODELS
 
 log = logging.getLogger(__name__)
@@ -33,41 +33,39 @@ class Built(NamedTuple):
     """The untrained tensors that had to become float32 too, as they were."""
 
 
-def build_model(name: str, dataset: Dataset, seed: int) -> nn.Module:
+def build_model(name: str, task: Task, seed: int) -> nn.Module:
     """`name` is "reference", `torchvision:NAME`, or `module:function` for a function that returns a module."""
-    return build(name, dataset, seed).model
+    return build(name, task, seed).model
 
 
-def build(name: str, dataset: Dataset, seed: int) -> Built:
+def build(name: str, task: Task, seed: int) -> Built:
     """It also settles the type in which the data set gives its inputs."""
-    factory = _factory(name, dataset)
+    factory = _factory(name, task)
     if name == REFERENCE_MODEL:
-        dataset.suit_reference_model()
+        task.suit_reference_model()
     # Reads the data, whose errors are not the model's, outside the model's random stream.
-    dataset.batch(dataset.blank(2))
+    task.batch(task.blank(2))
     with within_free_memory(f"model {name}"), torch_seeded(stream(seed, Purpose.MODEL), torch.device("cpu")):
         try:
             if isinstance(factory, nn.Module) or not isinstance(model := factory(), nn.Module):
                 raise InputError(f"model {name} must be a function that returns an nn.Module")
-            built = _fitted(name, model.cpu().eval(), dataset)
+            built = _fitted(name, model.cpu().eval(), task)
         except Exception as error:  # The user's own code can raise anything.
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
-            raise InputError(
-                f"model {name} fails on inputs of shape {dataset.input_shape}: {excerpt(error)}"
-            ) from error
+            raise InputError(f"model {name} fails on inputs of shape {task.input_shape}: {excerpt(error)}") from error
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model {name} has nothing to train")
     return built
 
 
-def _factory(name: str, dataset: Dataset) -> Callable[[], Any]:
+def _factory(name: str, task: Task) -> Callable[[], Any]:
     if name.startswith("torchvision:"):
-        return partial(MODELS.build(with_name_key(name.lower())).build, dataset)
-    return dataset.model if name == REFERENCE_MODEL else resolve("model", name)
+        return partial(MODELS.build(with_name_key(name.lower())).build, task)
+    return task.model if name == REFERENCE_MODEL else resolve("model", name)
 
 
-def _fitted(name: str, model: nn.Module, dataset: Dataset) -> Built:
+def _fitted(name: str, model: nn.Module, task: Task) -> Built:
     stored = {key: t for key, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
     types = {key: tensor.dtype for key, tensor in stored.items()}
     if any(tensor.requires_grad and tensor.dtype.is_complex for tensor in stored.values()):
@@ -76,25 +74,25 @@ def _fitted(name: str, model: nn.Module, dataset: Dataset) -> Built:
     # A frozen base in bfloat16 under a float32 adapter stays as it is, if it runs so.
     if not any(tensor.requires_grad for tensor in other_floats.values()):
         try:
-            _adapt(name, model, dataset)
+            _adapt(name, model, task)
             return Built(model, types, {})
         except RuntimeError:
             if not other_floats:
                 raise
     originals = {key: tensor.detach() for key, tensor in other_floats.items() if not tensor.requires_grad}
-    _adapt(name, model.float(), dataset)
+    _adapt(name, model.float(), task)
     return Built(model, types, originals)
 
 
-def _adapt(name: str, model: nn.Module, dataset: Dataset) -> None:
+def _adapt(name: str, model: nn.Module, task: Task) -> None:
     """Try each way of giving the inputs, and keep the first that the model takes."""
     own, errors = name != REFERENCE_MODEL, []
-    for dtype in dataset.input_types() if own else [torch.float32]:
-        dataset.give_inputs_as(dtype)
-        for parts in dataset.input_parts() if own else [()]:
+    for dtype in task.input_types() if own else [torch.float32]:
+        task.give_inputs_as(dtype)
+        for parts in task.input_parts() if own else [()]:
             hook = model.register_forward_pre_hook(SplitInputs(parts), with_kwargs=True) if parts else None
             try:
-                return _adapt_outputs(name, model, dataset)
+                return _adapt_outputs(name, model, task)
             except Exception as error:
                 errors.append(error)
                 if hook:
@@ -102,19 +100,19 @@ def _adapt(name: str, model: nn.Module, dataset: Dataset) -> None:
     raise errors[0]
 
 
-def _adapt_outputs(name: str, model: nn.Module, dataset: Dataset) -> None:
-    inputs, shape = dataset.batch(dataset.blank(2))[0], dataset.output_shape
+def _adapt_outputs(name: str, model: nn.Module, task: Task) -> None:
+    inputs, shape = task.batch(task.blank(2))[0], task.output_shape
     if not fits(outputs := probe(model, inputs), (2, *shape)):
-        if not (isinstance(logits := logits_in(outputs), Tensor) and dataset.number_classes(logits.numel() // 2)):
+        if not (isinstance(logits := logits_in(outputs), Tensor) and task.number_classes(logits.numel() // 2)):
             raise InputError(f"model {name} must return a tensor of shape (batch, {str(list(shape))[1:-1]})")
-        return _adapt_outputs(name, model, dataset)
+        return _adapt_outputs(name, model, task)
     plain = is_plain(outputs, (2, *shape))
     # A model that fails on one sample is never trained on one.
     with suppress(Exception):
         plain &= name == REFERENCE_MODEL or is_plain(probe(model, inputs[:1]), (1, *shape))
     # LEAF's Synthetic puts a sigmoid before the loss on purpose.
-    is_ours = name == REFERENCE_MODEL and dataset.model.__module__.startswith("hedgerow.")
-    hook = PlainOutputs(shape) if is_ours or dataset.reads_as_released else outputs_hook(model, inputs, shape)
+    is_ours = name == REFERENCE_MODEL and task.model.__module__.startswith("hedgerow.")
+    hook = PlainOutputs(shape) if is_ours or task.reads_as_released else outputs_hook(model, inputs, shape)
     if hook.probabilities_in:
         log.info("The model returns probabilities, so their logarithms serve as its logits.")
     if hook.probabilities_in or not plain:

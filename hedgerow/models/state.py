@@ -17,9 +17,9 @@ from hedgerow.common.layout import Layout, stored_tensors
 from hedgerow.common.modules import copy_to_train
 from hedgerow.common.randomness import torch_seeded
 from hedgerow.common.tensors import Tensors, alike, digest, same_bytes
-from hedgerow.tasks.dataset import Dataset
 
 from .building import Built
+from .task import Task
 
 
 class Values(NamedTuple):
@@ -43,10 +43,10 @@ def watched_keys(model: nn.Module, layout: Layout, inputs: Tensor) -> list[str]:
 
 
 class ModelState:
-    def __init__(self, built: Built, dataset: Dataset, device: torch.device) -> None:
+    def __init__(self, built: Built, task: Task, device: torch.device) -> None:
         self.model, self.types, self._originals = built.model.to(device), built.types, built.originals
         self.layout, self.device = Layout.of_model(self.model), device
-        watched = watched_keys(self.model, self.layout, dataset.batch(dataset.blank(2).to(device))[0])
+        watched = watched_keys(self.model, self.layout, task.batch(task.blank(2).to(device))[0])
         self._buffers = Buffers(self.model, watched)
 
     @property

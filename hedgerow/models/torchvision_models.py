@@ -1,6 +1,7 @@
 """torchvision's classification models, with random initial weights."""
 
 import math
+from types import ModuleType
 from typing import Any, Literal
 
 from pydantic import PositiveInt
@@ -8,10 +9,18 @@ from torch import Tensor, nn
 
 from hedgerow.common.errors import InputError, unknown
 from hedgerow.common.spec import Component, Registry
-from hedgerow.tasks.dataset import Dataset
-from hedgerow.tasks.vision.library import torchvision
+
+from .task import Task
 
 MODELS = Registry["TorchvisionModel"]("model")
+
+
+def torchvision() -> ModuleType:
+    try:
+        import torchvision
+    except ImportError as error:
+        raise InputError(f"{error}; install Hedgerow with its `torchvision` extra") from error
+    return torchvision
 
 
 @MODELS.register("torchvision")
@@ -23,13 +32,13 @@ class TorchvisionModel(Component):
     groups: PositiveInt = 2
     stem: Literal["standard", "small"] = "standard"
 
-    def build(self, dataset: Dataset) -> nn.Module:
-        models, shape = torchvision().models, dataset.input_shape
+    def build(self, task: Task) -> nn.Module:
+        models, shape = torchvision().models, task.input_shape
         if self.name_ not in (names := models.list_models(models)):
             raise unknown("torchvision model", self.name_, names)
         if len(shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
-            raise InputError(f"{self.name_} takes images, and the samples of {dataset.name} have shape {shape}")
-        model = models.get_model(self.name_, weights=None, num_classes=dataset.class_count, **self._arguments(shape))
+            raise InputError(f"{self.name_} takes images, and the samples of {task.name} have shape {shape}")
+        model = models.get_model(self.name_, weights=None, num_classes=task.class_count, **self._arguments(shape))
         if self.stem == "small":
             self._shrink_stem(model)
         if self.norm == "group":

@@ -15,14 +15,13 @@ from torch import nn
 
 from hedgerow.common.errors import InputError, excerpt, unknown
 from hedgerow.common.user_code import resolve
-from hedgerow.experiment.sources import predates
+from hedgerow.experiment.shares import dataset_of
 from hedgerow.models.building import REFERENCE_MODEL
 from hedgerow.models.calling import PlainOutputs, outputs_hook
-from hedgerow.models.perceptron import perceptron
 from hedgerow.runs.model_file import read_model
 from hedgerow.runs.provenance import read_stages
-from hedgerow.runs.records import CONFIG, DATA, MODEL, SCHEMA, read_config, read_notes
-from hedgerow.tasks import DATASETS, Sites
+from hedgerow.runs.records import DATA, MODEL, SCHEMA, read_config, read_notes
+from hedgerow.tasks import DATASETS, Dataset
 from hedgerow.tasks.own import Table
 from hedgerow.tasks.tables import preparation, stored
 from hedgerow.tasks.tables.file import TableFile
@@ -43,8 +42,8 @@ class Predictor:
 
     def __init__(self, run: Path, model: nn.Module | Callable[[], nn.Module] | str | None = None) -> None:
         self.run, self.config, self.notes, self._model = run, read_config(run), read_notes(run), model
-        name = self.config.dataset.partition(":")[0]
-        if name not in (Table.name, Sites.name):
+        kind = DATASETS.get(name := self.config.dataset.partition(":")[0], Dataset)
+        if not (kind is Table or kind.is_schema):
             raise InputError(
                 f"{run} was trained on {excerpt(name, 40)}, and only a run on a table can predict from one"
             )
@@ -52,9 +51,9 @@ class Predictor:
             raise InputError(f"{self.config.algorithm} trains a model for each client, so {run} has no one model")
         if not (self.notes and (run / MODEL).exists()):
             raise InputError(f"{run} has no {MODEL if self.notes else DATA} yet")
-        self.dataset: Any = DATASETS.build(self.config.dataset)
-        self.kept = read_schema(run / SCHEMA) if (run / SCHEMA).exists() or name == Sites.name else None
-        listed = name == Table.name and str(self.dataset.schema).endswith(DATA)
+        self.dataset: Any = dataset_of(self.config)
+        self.kept = read_schema(run / SCHEMA) if (run / SCHEMA).exists() or kind.is_schema else None
+        listed = kind is Table and str(self.dataset.schema).endswith(DATA)
         if not (self.kept or listed) and any(stage.hedgerow != "0.1.0" for stage in read_stages(run)[:1]):
             raise InputError(f"{run} has lost its {SCHEMA}")
 
@@ -92,8 +91,7 @@ class Predictor:
         if self._model is not None and self._model != REFERENCE_MODEL:
             return _built(self._model)
         if self.config.model == REFERENCE_MODEL:
-            hidden = [self.dataset.hidden] if self.dataset.hidden else []
-            return perceptron(len(schema.features), *hidden, len(schema.label.classes or [None]))
+            return schema.describe().model(self.dataset.hidden)
         if self.config.model.endswith(":given.model"):
             raise InputError(f"the model of {self.run} was a Python object; pass it again, {_NAMING}")
         raise InputError(
@@ -103,7 +101,7 @@ class Predictor:
 
     def of_file(self, source: str | Path, keep: Sequence[str] = (), **given: Any) -> DataFrame:
         """Every cell as text or a number. The `keep` columns are copied to the front."""
-        options = self._as_trained(_with(options_of(source), given))
+        options = self._with(options_of(source), given)
         if self.kept:
             table = TableFile.read(options, schema=self.kept, empty_rows=True)
         else:
@@ -118,21 +116,22 @@ class Predictor:
     def of_frame(self, frame: DataFrame, **options: Any) -> DataFrame:
         if not isinstance(frame, DataFrame):
             raise InputError(f"predict takes a DataFrame or the name of a file, not a {type(frame).__name__}")
-        table = TableFile.of_frame(
-            frame, self._as_trained(_with(FileOptions(path="the DataFrame"), options)), self.kept
-        )
+        table = TableFile.of_frame(frame, self._with(FileOptions(path="the DataFrame"), options), self.kept)
         return self._predict(table, typed=True).set_axis(frame.index)
 
-    def _as_trained(self, options: FileOptions) -> FileOptions:
-        """A run of an earlier release reads cells as that release did."""
-        return replace(options, reading=1) if predates(self.run / CONFIG) else options
+    def _with(self, options: FileOptions, given: dict[str, Any]) -> FileOptions:
+        known = options.parameters().keys() - {"path"}
+        for name in given.keys() - known:
+            raise unknown("option", name, known)
+        options = replace(options, **given)
+        options.reads_as_released = self.dataset.reads_as_released
+        return options
 
     def _predict(self, table: TableFile, typed: bool = False) -> DataFrame:
         schema = table.schema or self.schema(table)
         inputs, model, label = preparation.inputs(table, schema), self.model(schema), schema.label
         with torch.no_grad():
-            batches = torch.from_numpy(inputs).split(_BATCH)
-            outputs = torch.cat([model(batch) for batch in batches]).double()
+            outputs = torch.cat([model(batch) for batch in inputs.split(_BATCH)]).double()
         if not (finite := outputs.isfinite().all(dim=1).numpy()).all():
             raise InputError(
                 f"{table.origin}: the model's output is not finite for the row at {table.lines[finite.argmin()]}"
@@ -144,13 +143,6 @@ class Predictor:
         shares = DataFrame(outputs.softmax(dim=1).numpy(), columns=[f"probability_{text}" for text in label.classes])
         shares.insert(0, PREDICTION, classes[outputs.argmax(dim=1).numpy()])
         return shares
-
-
-def _with(options: FileOptions, given: dict[str, Any]) -> FileOptions:
-    known = options.parameters().keys() - {"path"}
-    for name in given.keys() - known:
-        raise unknown("option", name, known)
-    return replace(options, **given)
 
 
 def _built(factory: Callable[[], nn.Module] | str) -> nn.Module:

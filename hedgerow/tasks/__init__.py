@@ -2,11 +2,13 @@
 
 from hedgerow.models.building import build_model
 
-from . import leaf, own, vision
+from . import generated, leaf, own, uneven, vision
 from .cifar10 import CIFAR10
 from .cifar100 import CIFAR100
-from .dataset import DATASETS, Dataset, Samples
+from .dataset import DATASETS, Dataset, Described, Samples
+from .description import Description
 from .digits import Digits
+from .flower_datasets import FlowerPartition
 from .mnist import MNIST
 from .on_device import OnDevice
 from .partitions import PARTITIONS, Partition, partition
@@ -19,14 +21,19 @@ __all__ = [
     "MNIST",
     "PARTITIONS",
     "Dataset",
+    "Described",
+    "Description",
     "Digits",
+    "FlowerPartition",
     "OnDevice",
     "Partition",
     "Samples",
     "Sites",
     "build_model",
+    "generated",
     "leaf",
     "own",
     "partition",
+    "uneven",
     "vision",
 ]

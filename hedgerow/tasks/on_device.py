@@ -5,37 +5,34 @@ from typing import Annotated
 
 import numpy as np
 from pydantic import Field
-from torch import nn
 
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
-from hedgerow.models.perceptron import perceptron
 
-from .dataset import DATASETS, Dataset, Samples, Split
+from .dataset import DATASETS, ClientFile, Dataset, Described, Samples, Split
+from .description import Description, one_label_each
 from .own.arrays import people_array, read_npz
 from .own.splitting import first_groups, groups_of
+from .own.windows import split_in_time
 from .tables.options import names_a_table
 from .tables.schema import read_schema
-from .tables.sites import SiteTable
+from .tables.sites import Sites, SiteTable
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
 
 @DATASETS.register("on-device")
-class OnDevice(Dataset):
+class OnDevice(Described):
     """Feature vectors that each client reads from its own file, with a perceptron of one hidden layer."""
+
+    has_rows = False
 
     features: Annotated[int, Field(ge=1, le=65_536)] = 64
     classes: Annotated[int, Field(ge=2, le=65_536)] = 10
     hidden: Annotated[int, Field(ge=1, le=1024)] = 64
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return (self.features,)
-
-    @property
-    def class_count(self) -> int:
-        return self.classes
+    def describe(self) -> Description:
+        return Description(shape=(self.features,), classes=list(range(self.classes)))
 
     def load(self, split: Split) -> Samples:
         raise InputError(
@@ -43,11 +40,8 @@ class OnDevice(Dataset):
             "and `hedgerow server` with --set evaluation=clients"
         )
 
-    def model(self) -> nn.Module:
-        return perceptron(self.features, self.hidden, self.classes)
 
-
-class DataFile:
+class DataFile(ClientFile):
     """An NPZ file with arrays x and y. Without x_test and y_test, a fixed fifth of it is held out."""
 
     def __init__(self, path: Path, *, holds_out: bool = True) -> None:
@@ -68,13 +62,14 @@ class DataFile:
             is_text = name == labels_name and arrays[name].dtype.kind == "U"
             if not is_text and (arrays[name].dtype.kind not in "fiub" or not np.isfinite(arrays[name]).all()):
                 raise InputError(f"{self.path}: {name} must hold finite numbers")
-        inputs, labels = arrays[inputs_name], arrays[labels_name].reshape(-1)
+        inputs, labels = arrays[inputs_name], arrays[labels_name]
+        # A single row of labels is a list of them.
+        labels = labels.ravel() if labels.size == len(np.atleast_1d(inputs)) else one_label_each(labels, self.path)
         if inputs.ndim < 2 or len(inputs) != len(labels) or not len(labels):
             raise InputError(f"{self.path}: {inputs_name} must have a row for each of {len(labels)} labels")
         return inputs, labels
 
     def fitted_to(self, dataset: Dataset) -> tuple[Samples, Samples]:
-        """The training and test samples, prepared as the data set's own. Errors hold no sample and no path."""
         fitted = []
         for inputs, labels in self.sides:
             shape = tuple(inputs.shape[1:])
@@ -88,17 +83,30 @@ class DataFile:
         if not dataset.reads_as_released:
             # A device that holds one person is scored on that person.
             people = self.people if self.people is not None and len(np.unique(self.people)) > 1 else None
-            held_out = first_groups(groups_of(self.sides[0][0], people)[order], len(order) // 5)
+            if people is None and (split := split_in_time(self.sides[0][0], "the data file")):
+                order = order[split.kept[order]]
+                held_out = split.held_out[order]
+            else:
+                held_out = first_groups(groups_of(self.sides[0][0], people)[order], len(order) // 5)
         return fitted[0].take(order[~held_out]), fitted[0].take(order[held_out])
 
 
-def open_data(source: str | Path, schema: Path | None = None) -> DataFile | SiteTable:
+def open_data(source: str | Path, schema: Path | None = None) -> ClientFile:
     """A client's own file. Opening a table without a `schema` reads no cell."""
     if names_a_table(source):
         return SiteTable(source, schema and read_schema(schema))
     if schema:
         raise InputError(f"--schema describes a table, and {source} is not one")
     return DataFile(Path(source))
+
+
+def every_sample(source: str, dataset: Dataset) -> Samples:
+    """Those in a file of the server's own, so errors may quote it."""
+    if names_a_table(source) != isinstance(dataset, Sites):
+        raise InputError("it must be a table under --schema, and otherwise an NPZ file with arrays x and y")
+    if isinstance(dataset, Sites):
+        return SiteTable(source).samples(dataset.parsed, dataset.reads_as_released)
+    return DataFile(Path(source).expanduser(), holds_out=False).fitted_to(dataset)[0]
 
 
 def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """Dealing a training set out to clients."""
 
 import logging
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
@@ -23,7 +23,14 @@ class Partition(Component):
         raise NotImplementedError
 
 
-PARTITIONS = Registry[Partition]("partition")
+class _Partitions(Registry[Partition]):
+    def build(self, spec: str, **defaults: Any) -> Partition:
+        """What follows `flower:` is a call, and not a list of parameters."""
+        name, _, call = spec.partition(":")
+        return super().build(name, call=call.strip()) if name == "flower" else super().build(spec, **defaults)
+
+
+PARTITIONS = _Partitions("partition")
 
 
 def partition(spec: str, labels: np.ndarray, clients: int, seed: int) -> list[np.ndarray]:

@@ -32,7 +32,10 @@ class PersonalEvaluator(UserEvaluator):
 
     def require_seats(self) -> None:
         if -1 in self.seats:
-            raise InputError(f"{self.plan.config.algorithm} has no model for an unseen user; split with t=sample")
+            raise InputError(
+                f"{self.plan.config.algorithm} has no model for an unseen user; give each test sample a client that "
+                "trains, as LEAF's t=sample does"
+            )
 
 
 class TrainingEvaluator(PersonalEvaluator):

@@ -15,7 +15,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Config, Training
 from hedgerow.study.report.writing import write_report
 from hedgerow.tasks import DATASETS
-from hedgerow.tasks.own import table_file
+from hedgerow.tasks.tables import file as table_file
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(200, 2)).round(2)

@@ -7,8 +7,9 @@ import numpy as np
 
 from hedgerow.common.errors import InputError
 from hedgerow.tasks.dataset import DATASETS
+from hedgerow.tasks.description import MAX_BYTES
 
-from .dataset import MAX_BYTES, Contents, OwnDataset
+from .dataset import NOBODY, Contents, OwnDataset
 from .splitting import names_people
 
 
@@ -37,12 +38,6 @@ class NPZ(OwnDataset):
 
     path: str = ""
     client: str | None = None
-    person: str | None = None
-    """The array that says whose each sample is, if it has no such name as `patient` or `groups`; or `none`."""
-
-    @property
-    def origin(self) -> str:
-        return self.path
 
     def read(self) -> Contents:
         arrays = read_npz(Path(self.path))
@@ -58,13 +53,15 @@ class NPZ(OwnDataset):
                     raise InputError(f"{self.path}: the rows of {key} and {name} differ in shape")
             return np.concatenate([arrays[name + suffix] for suffix in suffixes])
 
+        if self.client and len(suffixes) > 1 and (client := self.client.lower()) in arrays:
+            arrays.setdefault(f"{client}_test", np.full(arrays.get("x_test", np.zeros(0)).shape[:1], NOBODY))
         inputs, labels = joined("x"), joined("y")
         person = self.person.lower() if self.person else people_array(arrays)
         if person == "none" or (not self.person and any(f"{person}{suffix}" not in arrays for suffix in suffixes)):
             person = None
         return Contents(
             inputs,
-            labels[:, 0] if labels.shape[1:] == (1,) else labels,
+            labels,
             joined(self.client.lower()) if self.client else None,
             np.arange(len(labels)) >= len(arrays["y"]) if len(suffixes) > 1 else None,
             people=joined(person) if person else None,

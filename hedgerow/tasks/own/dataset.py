@@ -1,32 +1,29 @@
 """What all of a user's data sets share: classes, scaling, a held-out fifth and natural clients."""
 
 import hashlib
-import json
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor, nn
 
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.memory import within_free_memory
-from hedgerow.models.objectives import Objective, Regression
-from hedgerow.models.perceptron import perceptron
-from hedgerow.tasks.dataset import Dataset, Samples, Split, as_pixels, class_numbers
+from hedgerow.tasks.dataset import Described, Samples, Split
+from hedgerow.tasks.description import MAX_CLASSES, Description, magnitude_of, one_label_each
 from hedgerow.tasks.users import Users
 
 from .splitting import every_fifth, first_groups, groups_of
+from .windows import split_in_time
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 4 * 2**30
-MAX_CLASSES = 10_000
+NOBODY = "(test set)"
+"""The client of the samples in a test set that belongs to none."""
 
 
 @dataclass
@@ -38,7 +35,6 @@ class Contents:
     """Each row's client, by any name."""
     held_out: np.ndarray | None = None
     """Which rows are the test set, where the source says so."""
-    notes: dict[str, Any] = field(default_factory=dict)
     people: np.ndarray | None = None
     """Whose each row is, by any name. Once the rows are split, a number that a row also shares with its copies."""
 
@@ -47,11 +43,13 @@ class Contents:
         return replace(self, **arrays)
 
 
-class OwnDataset(Dataset):
+class OwnDataset(Described):
     is_private = True
     holds_arrays: ClassVar[bool] = False
     """Not a table, which finds its own people and classes."""
 
+    person: str | None = None
+    """What says whose each sample is. With `none`, the split has no regard for people or for time."""
     task: Literal["classification", "regression"] = "classification"
     hidden: Annotated[int, Field(ge=1, le=4096)] = 64
     standardise: bool = True
@@ -63,15 +61,16 @@ class OwnDataset(Dataset):
     @property
     def origin(self) -> str:
         """How messages name the source."""
-        raise NotImplementedError
+        return getattr(self, "path", self.name)
 
     @cached_property
     @within_free_memory("the data set")
     def contents(self) -> Contents:
         with within_free_memory(self.origin):
             contents = self.read()
+        contents.labels = one_label_each(contents.labels, self.origin)
         inputs, labels = contents.inputs, contents.labels
-        if inputs.ndim < 2 or labels.ndim != 1 or len(inputs) != len(labels) or not inputs.size:
+        if inputs.ndim < 2 or len(inputs) != len(labels) or not inputs.size:
             raise InputError(f"{self.origin} must hold one label and one row of features for each sample")
         if inputs.dtype.kind not in "fiub" or not np.abs(inputs).max() <= np.finfo(np.float32).max:
             raise InputError(f"{self.origin}: the features must be finite numbers")
@@ -99,17 +98,23 @@ class OwnDataset(Dataset):
         classes = contents.labels if self.task == "classification" else None
         known = (contents.owners, classes, np.zeros(len(contents.labels)))
         people = None if any(_same_groups(contents.people, other) for other in known) else contents.people
-        contents.people = groups = groups_of(contents.inputs, people)
-        if (test := contents.held_out) is None or test.all() or not test.any():
+        if (test := contents.held_out) is not None and (test.all() or not test.any()):
             return contents
-        if self.task == "classification":
+        if test is not None and self.task == "classification":
             self._require_trained_classes(contents.labels[~test], contents.labels[test])
+        if people is None and self.person != "none" and (split := split_in_time(contents.inputs, self.origin, test)):
+            return replace(contents, held_out=split.held_out, people=split.groups).take(split.kept)
+        contents.people = groups = groups_of(contents.inputs, people)
+        if test is None:
+            return contents
         if not (seen := test & np.isin(groups, groups[~test])).any():
             return contents
         # What is left of a test set that has lost much may be no fair sample.
         if seen.sum() > test.sum() / 5:
             log.info("%s shares people or samples between its splits, so it is split afresh.", self.origin)
             contents.held_out = None
+            if contents.owners is not None and NOBODY in contents.owners.tolist():
+                return contents.take(~test)
             return contents if people is not None else contents.take(~seen)
         log.info("%s: %d test samples are left out, as their person or a copy is trained on.", self.origin, seen.sum())
         return contents.take(~seen)
@@ -128,7 +133,7 @@ class OwnDataset(Dataset):
         return None if self.contents.people is None else self.contents.people[self._rows(split)]
 
     def fetch(self) -> None:
-        _ = self.objective, self.class_count
+        _ = self.description
 
     def _rows(self, split: Split) -> np.ndarray:
         return np.flatnonzero((self.contents.held_out == (split == "test")) & (split != "validation"))
@@ -154,29 +159,29 @@ class OwnDataset(Dataset):
         if classes.dtype.kind == "U" or classes[0] < 0 or not len(classes) < outputs == classes[-1] + 1:
             return False
         self.classes = np.arange(outputs)
-        self._forget_inputs()
+        self._describe_again()
         return True
 
-    @property
-    def class_count(self) -> int:
-        return 1 if self.task == "regression" else len(self.classes)
+    @within_free_memory("the data set")
+    def describe(self) -> Description:
+        inputs, classifies = self.contents.inputs, self.task == "classification"
+        exact = self._exact_type and ("bool" if self._exact_type == torch.bool else "int64")
+        return Description(
+            shape=inputs.shape[1:],
+            classes=self.classes.tolist() if classifies else None,
+            target=(0, 1) if classifies else self._target(),
+            scaling=self._scaling().tolist(),
+            stored_as=exact or ("uint8" if inputs.dtype == np.uint8 else "float32"),
+            magnitude=magnitude_of(inputs),
+        )
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return self.contents.inputs.shape[1:]
-
-    @cached_property
-    def objective(self) -> Objective:
-        if self.task == "classification":
-            return Objective()
+    def _target(self) -> tuple[float, float]:
         if self.contents.labels.dtype.kind == "U":
             raise InputError(f"{self.origin}: task=regression needs labels that are numbers")
         targets = self.contents.labels[self._rows("train")].astype(float)
-        return Regression(float(targets.mean()), float(targets.std()) or 1.0)
+        return float(targets.mean()), float(targets.std()) or 1.0
 
-    @cached_property
-    @within_free_memory("the data set")
-    def scaling(self) -> np.ndarray:
+    def _scaling(self) -> np.ndarray:
         """What to subtract and what to divide by: for each feature of a vector, or for each channel that has a unit."""
         inputs = self.contents.inputs
         if self._exact_type:
@@ -200,10 +205,10 @@ class OwnDataset(Dataset):
     def give_inputs_as(self, dtype: torch.dtype) -> None:
         if (exact := None if dtype.is_floating_point else dtype) != self._exact_type:
             self._exact_type = exact
-            self._forget_inputs()
+            self._describe_again()
 
-    def _forget_inputs(self) -> None:
-        for stale in ("scaling", "everything", "_scaling_on", "preparation"):
+    def _describe_again(self) -> None:
+        for stale in ("description", "everything", "preparation"):
             vars(self).pop(stale, None)
 
     def blank(self, count: int) -> Samples:
@@ -215,84 +220,22 @@ class OwnDataset(Dataset):
     @cached_property
     @within_free_memory("the data set")
     def everything(self) -> Samples:
-        return Samples(self._stored(self.contents.inputs), torch.from_numpy(self.outcomes()))
-
-    def _stored(self, inputs: np.ndarray) -> Tensor:
-        if self._exact_type:
-            inputs = inputs.astype(bool if self._exact_type == torch.bool else np.int64)
-        elif not inputs.dtype == self.contents.inputs.dtype == np.uint8:
-            # In the source's precision, so that a feature such as a timestamp keeps its differences.
-            with within_free_memory(self.origin):
-                inputs = ((inputs - self.scaling[0]) / self.scaling[1]).astype(np.float32)
-        return torch.from_numpy(np.ascontiguousarray(inputs))
+        return Samples(self.description.store(self.contents.inputs), torch.from_numpy(self.outcomes()))
 
     def samples_of(self, inputs: np.ndarray, labels: np.ndarray) -> Samples:
-        if self.reads_as_released:
-            return super().samples_of(inputs, labels)
-        own = self.contents.inputs
-        if self._exact_type and (inputs % 1).any():
-            raise InputError("the data file has fractions, and the model takes whole numbers")
-        if own.dtype == np.uint8 and own.ndim > 2 and not self._exact_type:
-            inputs = as_pixels(inputs)
-        sizes = sorted(float(np.abs(side[:: len(side) // 1000 + 1].astype(float)).mean()) for side in (own, inputs))
-        if sizes[1] > 100 * sizes[0]:
-            raise InputError("the data file's values differ a hundredfold from the data set's; give them in its units")
-        if not isinstance(self.objective, Regression):
-            return Samples(self._stored(inputs), self._class_numbers(labels))
-        if labels.dtype.kind == "U":
-            raise InputError("the data file's labels must be numbers")
-        return Samples(self._stored(inputs), torch.from_numpy(labels.astype(float)))
-
-    def _class_numbers(self, labels: np.ndarray) -> Tensor:
-        """Labels are as the data set's own. Classes that have names may also be given by their places."""
-        places = {name: place for place, name in enumerate(self.classes.tolist())}
-        if labels.dtype.kind != "U" and isinstance(self.classes[0], str):
-            return class_numbers(labels, self.class_count)
-        numbers = [places.get(label, places.get(str(label).casefold())) for label in labels.tolist()]
-        if None in numbers:
-            raise InputError("the data file has a label that is not among the federation's classes")
-        return torch.tensor(numbers)
+        return (super() if self.reads_as_released else self.description).samples_of(inputs, labels)
 
     @cached_property
     def preparation(self) -> str:
-        if self.reads_as_released:
-            return ""
-        shift, scale = self.scaling.reshape(2, -1)
-        if isinstance(objective := self.objective, Regression):
-            shift, scale = np.append(shift, objective.mean), np.append(scale, objective.scale)
-        # Rounded, since two machines may sum in different orders.
-        numbers = (np.round([shift / scale, np.log(scale)], 3) + 0.0).astype("<f8")
-        classes = [] if self.task == "regression" else self.classes.tolist()
-        return json.dumps([classes, self.input_shape, hashlib.sha256(numbers.tobytes()).hexdigest()])
+        return "" if self.reads_as_released and self.holds_arrays else self.description.digest()
 
     def difference_from(self, preparation: str) -> str:
-        try:
-            (classes, shape, _), (own_classes, own_shape, _) = json.loads(preparation), json.loads(self.preparation)
-            extra, lacking = sorted({*own_classes} - {*classes}), sorted({*classes} - {*own_classes})
-        except (ValueError, TypeError, RecursionError):
-            return ""
-        if extra or lacking:
-            sides = {"only this client has": extra, "only the server has": lacking}
-            differences = ", and ".join(f"{who} {excerpt(names, 100)}" for who, names in sides.items() if names)
-            return f"{self.origin} has other classes than the server's data: {differences}"
-        if shape != own_shape:
-            return f"{self.origin} has samples of shape {own_shape}, and the server's have {excerpt(shape, 40)}"
-        return f"{self.origin} has other means or spreads than the server's data; give this client a copy of that"
+        return (difference := self.description.difference_from(preparation)) and f"{self.origin} {difference}"
 
     def outcomes(self) -> np.ndarray:
         """Each sample's class number, or its quantity."""
         labels = self.contents.labels
         return labels.astype(float) if self.task == "regression" else np.searchsorted(self.classes, labels)
-
-    def prepare(self, inputs: Tensor) -> Tensor:
-        if inputs.dtype != torch.uint8:
-            return inputs
-        shift, scale = self._scaling_on(inputs.device)
-        return (inputs - shift) / scale
-
-    @cached_property
-    def _scaling_on(self) -> Any:
-        return cache(torch.from_numpy(self.scaling).float().to)
 
     def load(self, split: Split) -> Samples:
         return self.everything.take(self._rows(split))
@@ -305,9 +248,6 @@ class OwnDataset(Dataset):
         rows = rows[owners[rows].argsort(kind="stable")]
         return self.everything, Users.grouped(rows, owners[rows], names, np.full(len(names), ""))
 
-    def model(self) -> nn.Module:
-        return perceptron(math.prod(self.input_shape), self.hidden, self.class_count)
-
     def notes(self) -> dict[str, Any]:
         digest = hashlib.sha256()
         for side in self.everything:
@@ -316,11 +256,13 @@ class OwnDataset(Dataset):
             digest.update(self.contents.held_out.tobytes())  # pyright: ignore[reportOptionalMemberAccess]
             if (owners := self.contents.owners) is not None:
                 digest.update(np.unique(owners.astype(str), return_inverse=True)[1].astype("<i8").tobytes())
-        shift, scale = self.scaling.tolist()
-        notes = self.contents.notes | {"input_shift": shift, "input_scale": scale, "sha256": digest.hexdigest()}
-        if isinstance(self.objective, Regression):
-            return notes | {"target_shift": self.objective.mean, "target_scale": self.objective.scale}
-        return notes | {"classes": self.classes.tolist()}
+        described = self.description
+        (shift, scale), (target_shift, target_scale) = described.scaling, described.target
+        notes = {"features": described.features} if described.features else {}
+        notes |= {"input_shift": shift, "input_scale": scale, "sha256": digest.hexdigest()}
+        if described.classes:
+            return notes | {"classes": described.classes}
+        return notes | {"target_shift": target_shift, "target_scale": target_scale}
 
 
 def _same_groups(one: np.ndarray | None, other: np.ndarray | None) -> bool:

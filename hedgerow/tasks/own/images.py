@@ -6,8 +6,9 @@ from pydantic import Field
 
 from hedgerow.common.errors import InputError
 from hedgerow.tasks.dataset import DATASETS
+from hedgerow.tasks.description import MAX_BYTES
 
-from .dataset import MAX_BYTES, Contents, OwnDataset
+from .dataset import Contents, OwnDataset
 from .folders import Level, pictures_as_released, pictures_in
 
 
@@ -21,12 +22,8 @@ class Images(OwnDataset):
     size: Annotated[int, Field(ge=1, le=1024)] = 32
     label: Level | None = None
     """Which folders are the classes, where there are two levels of them."""
-    person: Literal["auto", "none"] = "auto"
+    person: Literal["auto", "none"] = "auto"  # pyright: ignore[reportIncompatibleVariableOverride]
     """Whether the paths may say whose each picture is."""
-
-    @property
-    def origin(self) -> str:
-        return self.path
 
     def read(self) -> Contents:
         root = Path(self.path)

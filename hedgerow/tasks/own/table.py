@@ -1,4 +1,3 @@
-import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -6,10 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hedgerow.common.memory import within_free_memory
-from hedgerow.models.objectives import Objective, Regression
 from hedgerow.tasks.dataset import DATASETS
+from hedgerow.tasks.description import MAX_CLASSES, Description, magnitude_of
 from hedgerow.tasks.tables.options import TableOptions
-from hedgerow.tasks.tables.schema import MAX_CLASSES, Schema
+from hedgerow.tasks.tables.schema import Schema
 from hedgerow.tasks.tables.spelling import fold, whole_number
 
 from .dataset import Contents, OwnDataset
@@ -34,14 +33,6 @@ class Table(OwnDataset, TableOptions):
     schema: str | None = None
     """A schema file, or the data.json of a run that has none, in place of what would be worked out from the table."""
 
-    @property
-    def origin(self) -> str:
-        return self.path
-
-    @property
-    def is_first_reading(self) -> bool:
-        return self.reads_as_released or super().is_first_reading
-
     def read(self) -> Contents:
         return self._reading.contents
 
@@ -55,19 +46,16 @@ class Table(OwnDataset, TableOptions):
 
         if self.schema:
             table, schema, is_complete = stored.open_by(Path(self.schema), self)
-            labels = preparation.labels(table, schema.label)
-            owners, everyone = self._owners(table), people.people_in(table, (schema.label.name, self.client))
-            held_out = people.held_out(table, everyone, owners)
+            # Rows without a label leave before the split.
+            preparation.labels(table, schema.label)
+            everyone, held_out = people.split(table, (schema.label.name, self.client), self._owners(table))
         else:
             table, label = inference.open_table(self)
-            owners, everyone = self._owners(table), people.people_in(table, (label.name, self.client))
-            held_out = people.held_out(table, everyone, owners)
-            schema, is_complete = inference.infer(table, label, self, everyone, ~held_out), True
-            schema = _counted_from_zero(schema) if self.is_first_reading else schema
-            labels = preparation.labels(table, schema.label)
-        contents = Contents(
-            preparation.features(table, schema), labels, owners, held_out, {"features": schema.features}
-        )
+            everyone, held_out = people.split(table, (label.name, self.client), self._owners(table))
+            schema, is_complete = inference.infer(table, table.find(label.name), self, everyone, ~held_out), True
+            schema = _counted_from_zero(schema) if self.reads_as_released else schema
+        labels, owners = preparation.labels(table, schema.label), self._owners(table)
+        contents = Contents(preparation.features(table, schema), labels, owners, held_out)
         contents.people = everyone.numbers if everyone.repeat else None
         return _Reading(contents, schema, is_complete)
 
@@ -82,57 +70,37 @@ class Table(OwnDataset, TableOptions):
     @cached_property
     def classes(self) -> np.ndarray:
         """In the order of the model's outputs: whole numbers, or texts in lower case."""
-        _ = self.contents
         texts = self._reading.schema.label.classes or []
         numbers = list(map(whole_number, texts))
         return np.array(list(map(fold, texts)) if None in numbers else numbers, object)
 
-    @property
-    def class_count(self) -> int:
-        return len(self.classes) or 1
-
     def outcomes(self) -> np.ndarray:
         return self.contents.labels
 
-    @cached_property
-    def objective(self) -> Objective:
-        label = self._reading.schema.label
-        if label.classes:
-            return Objective()
-        return Regression(label.shift or 0.0, label.scale or 1.0) if self.schema else super().objective
-
-    @cached_property
-    def scaling(self) -> np.ndarray:
-        if self.schema:
-            return self._reading.schema.scaling
-        shift, scale = (np.full(self.input_shape, each) for each in super().scaling)
-        # Rounding gives a constant column a spread, which would magnify any other value beyond all bounds.
-        return np.stack([shift, np.where(scale > 1e-12 * np.abs(shift), scale, 1)])
+    def describe(self) -> Description:
+        schema, magnitude = self._reading.schema, magnitude_of(self.contents.inputs)
+        found = {"classes": self.classes.tolist() or None, "magnitude": magnitude}
+        if not self.schema:
+            shift, scale = (np.full(len(schema.features), each) for each in self._scaling())
+            # Rounding gives a constant column a spread, which would magnify any other value beyond all bounds.
+            found["scaling"] = [shift.tolist(), np.where(scale > 1e-12 * np.abs(shift), scale, 1).tolist()]
+            found |= {} if schema.label.classes else {"target": self._target()}
+        return schema.describe().model_copy(update=found)
 
     def notes(self) -> dict[str, Any]:
-        unscaled = not self.standardise and (self.scaling.T == [0, 1]).all()
+        unscaled = not self.standardise and (np.transpose(self.description.scaling) == [0, 1]).all()
         return super().notes() | ({"input_shift": 0.0, "input_scale": 1.0} if unscaled else {})
 
-    @cached_property
-    def preparation(self) -> str:
-        shift, scale = self.scaling
-        if isinstance(objective := self.objective, Regression):
-            shift, scale = np.append(shift, objective.mean), np.append(scale, objective.scale)
-        # Rounded, since two machines may sum in different orders.
-        numbers = np.round([shift / scale, np.log(scale)], 3) + 0.0
-        names = repr((self.contents.notes["features"], self.classes.tolist()))
-        return hashlib.sha256(names.encode() + numbers.astype("<f8").tobytes()).hexdigest()
-
     def schema_text(self) -> str | None:
-        _, schema, is_complete = self._reading
-        if isinstance(objective := self.objective, Regression):
-            label = schema.label.model_copy(update={"shift": objective.mean, "scale": objective.scale})
+        (_, schema, is_complete), (shift, scale) = self._reading, self.description.target
+        if not schema.label.classes:
+            label = schema.label.model_copy(update={"shift": shift, "scale": scale})
             schema = schema.model_copy(update={"label": label})
-        return schema.scaled(self.scaling).text() if is_complete else None
+        return schema.scaled(np.array(self.description.scaling)).text() if is_complete else None
 
 
 def _counted_from_zero(schema: Schema) -> Schema:
-    """In the first reading, whole numbers from 0 keep their own places among the outputs, even if some never occur."""
+    """Up to 0.2.0, whole numbers from 0 keep their own places among the outputs, even if some never occur."""
     texts = {whole_number(text): text for text in schema.label.classes or []}
     numbers = [number for number in texts if number is not None and 0 <= number < min(2 * len(texts), MAX_CLASSES)]
     if not texts or len(numbers) < len(texts):

@@ -11,8 +11,9 @@ from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.user_code import resolve
 from hedgerow.models.calling import Part
 from hedgerow.tasks.dataset import DATASETS
+from hedgerow.tasks.description import MAX_BYTES
 
-from .dataset import MAX_BYTES, Contents, OwnDataset
+from .dataset import NOBODY, Contents, OwnDataset
 from .splitting import names_people
 
 _LABELS = ("labels", "label", "target", "y")
@@ -50,19 +51,31 @@ class Torch(OwnDataset):
                 made = source() if callable(source) else source
                 sets = [self._items(one) for one in (made if isinstance(made, tuple) else [made])]
             items = [item for one in sets for item in one]
-            sides = {key: np.stack([item[key] for item in items]) for key in items[0]}
+            if _CLIENT in items[0]:
+                for item in items[len(sets[0]) :]:
+                    item.setdefault(_CLIENT, np.array(NOBODY))
+            # Test items need not say whose they are.
+            keys = [key for key in items[0] if key != "person" or all(key in item for item in items)]
+            for key in (key for key in keys if any(key not in item for item in items)):
+                raise InputError(f"{self.factory}: some of its training items have a {key}, and others lack one")
+            sides = {key: np.stack([item[key] for item in items]) for key in keys}
         except InputError:
             raise
         except Exception as error:  # The user's own code can raise anything.
             raise InputError(f"{self.factory} must give (input, label) items of one shape: {excerpt(error)}") from error
         held_out = np.arange(len(items)) >= len(sets[0]) if len(sets) > 1 else None
-        labels = sides["label"][:, 0] if sides["label"].shape[1:] == (1,) else sides["label"]
-        return Contents(sides["input"], labels, sides.get(_CLIENT), held_out, people=sides.get("person"))
+        return Contents(
+            sides["input"],
+            sides["label"],
+            sides.get(_CLIENT),
+            held_out,
+            people=None if self.person == "none" else sides.get("person"),
+        )
 
     def suit_reference_model(self) -> None:
         if self.standardise is None and not self.reads_as_released:
             self.standardise = True  # pyright: ignore[reportIncompatibleVariableOverride]
-            self._forget_inputs()
+            self._describe_again()
 
     def input_parts(self) -> Sequence[Sequence[Part]]:
         """Unnamed parts of one shape may also be the rows of one input."""

@@ -36,7 +36,7 @@ class TableFile:
         self.missing = [*((schema and schema.missing) or []), *_MARKER.findall(options.missing or "")]
         # Workbooks and DataFrames give every date a time.
         midnights = [
-            f"{text} 00:00:00" for text in self.missing if not options.is_first_reading and dates.is_date(text)
+            f"{text} 00:00:00" for text in self.missing if not options.reads_as_released and dates.is_date(text)
         ]
         self.columns: dict[str, Column] = {}
         self.row_names: Column | None = None
@@ -127,7 +127,7 @@ class TableFile:
     @cached_property
     def unusual(self) -> set[str]:
         """The columns whose values are taken as they are."""
-        return set(self.columns) if self.options.is_first_reading else self.find_all(self.options.unusual)
+        return set(self.columns) if self.options.reads_as_released else self.find_all(self.options.unusual)
 
     def numbers(self, read: Numbers, unit: str | None, way_on: str) -> np.ndarray:
         return read.values(unit, self.options.decimal, self._likely_marks, way_on)
@@ -136,12 +136,12 @@ class TableFile:
         """How the schema's author wrote numbers can raise a doubt about this file, but cannot settle one."""
         if self.decimal_marks or not (self.schema and self.schema.decimal):
             return self.decimal_marks
-        if self.options.is_first_reading:
+        if self.options.reads_as_released:
             return {self.schema.decimal}
         return {"point", "comma"} if self.schema.decimal == "comma" else set()
 
     def days(self, column: Column, way_on: str) -> np.ndarray:
-        usual = self.schema and self.schema.dates if self.options.is_first_reading else None
+        usual = self.schema and self.schema.dates if self.options.reads_as_released else None
         return dates.days(column, self.options.dates, usual, way_on)
 
     @cached_property

@@ -80,11 +80,11 @@ def excel(path: Path, options: FileOptions, merit: Merit, limit: int) -> DataFra
             sheets = list(map(str, book.sheet_names))
             if options.sheet and options.sheet not in sheets:
                 raise InputError(f"{path}: {unknown('sheet', options.sheet, sheets)}")
-            sheet = options.sheet or (sheets[0] if options.is_first_reading else _sheet(path, book.book, merit))
+            sheet = options.sheet or (sheets[0] if options.reads_as_released else _sheet(path, book.book, merit))
             page = book.book[sheet]
             _require_shape(path, page.max_row or 0, page.max_column or 0, MAX_CELLS)
             grid = pandas.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
-            if not options.is_first_reading:
+            if not options.reads_as_released:
                 grid = _with_percentages(grid, page)
     if grid.empty:
         raise InputError(f"{path} is empty")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas
 
 from hedgerow.common.errors import InputError, excerpt
+from hedgerow.tasks.description import MAX_CLASSES
 
 from .column import Column
 from .dates import order_shown
@@ -18,7 +19,7 @@ from .options import USUAL_LABELS, TableOptions
 from .people import People, is_personal, people_in
 from .plausibility import is_yes_or_no, mark_no_label, refuse_placeholders
 from .preparation import drop_unlabelled, label_gaps, labels
-from .schema import MAX_CLASSES, Schema
+from .schema import Schema
 from .spelling import key, loose, whole_number
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,8 @@ def infer(
     told |= dict.fromkeys(table.find_all(options.categories), "category")
     columns, reasons = [], []
     for name, column in ((name, column) for name, column in table.columns.items() if name not in skipped):
-        feature = _feature(table, Numbers(column), told.get(name), people, training, 0 if name in told else fewest)
+        least = 0 if name in told else fewest
+        feature = _feature(table, Numbers(column), label, told.get(name), people, training, least)
         if isinstance(feature, str):
             reasons.append(f"column {excerpt(column.name, 40)!r} {feature}")
             log.warning("%s: %s", table.origin, reasons[-1])
@@ -101,10 +103,10 @@ def describe(options: TableOptions, classes: Sequence[str] = ()) -> Schema:
 
 
 def _feature(
-    table: TableFile, read: Numbers, told: str | None, people: People, training: np.ndarray, fewest: int
+    table: TableFile, read: Numbers, label: Column, told: str | None, people: People, training: np.ndarray, fewest: int
 ) -> dict | str:
     """Its entry in the schema, or why it has none."""
-    column, checked = read.column, not (told or table.options.is_first_reading)
+    column, checked = read.column, not (told or table.options.reads_as_released)
     if not told and (reason := why_not_a_feature(read)):
         return reason
     if checked and (column is people.column or is_personal(column) or is_id(column)):
@@ -118,7 +120,7 @@ def _feature(
         return {"type": kind, "categories": categories} if categories else left_out(read, "has only rare texts")
     way_on = f"correct it, or add missing=TEXT, categories={column.option} or ignore={column.option}"
     values = table.days(column, way_on) if kind == "date" else table.numbers(read, read.unit, way_on)
-    if checked and kind == "number" and counts_rows(read, values):
+    if checked and kind == "number" and counts_rows(read, values, label):
         return left_out(read, "only counts the rows")
     if fewest and len(np.unique(people.numbers[~np.isnan(values)])) < fewest <= people.numbers.max():
         return f"is filled in for fewer than {fewest} people, and is left out; add it by hand if it may be shared"

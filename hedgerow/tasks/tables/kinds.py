@@ -18,6 +18,14 @@ _NAME = re.compile(r"(first|last|given|family|middle|maiden|sur|fore) ?name")
 _FRACTION = re.compile(r"-?\d*\.\d*[1-9]")
 _HASH = re.compile(r"(?=.*[a-f])[\da-f-]{16,}", re.IGNORECASE)
 _COUNTS_TIME = re.compile(r"day|doy|week|month|year|hour|minute|time|\bage")
+_MEASURES = re.compile(
+    r"\b(years?|age|dose|weight|mass|height|length|depth|distance|altitude|elevation|area|size|volume|speed|score|level"
+    r"|temp(erature)?|pressure|price|cost|income|salary|amount|duration|mileage|population|[kmc]?[gm]|ml)\b"
+)
+_NUMBERS_ROWS = re.compile(
+    r"\b(id|key|index|idx|row|n[or]?|num|number|serial|seq(uence)?|ref(erence)?|accession|entry|order|invoice|ticket"
+    r"|record|sample|case|line|counter|unnamed)\b"
+)
 _STARTS = {"0", "1", "100", "101", "1000", "1001", "10000", "10001", "100000", "100001"}
 _YEAR_AND_MONTH = len("2024-01")
 
@@ -113,14 +121,23 @@ def is_id(column: Column) -> bool:
     return len(column) - column.counts[column.gaps()].sum() < len(texts) * (FEW if are_codes else 4)
 
 
-def counts_rows(read: Numbers, values: np.ndarray) -> bool:
+def counts_rows(read: Numbers, values: np.ndarray, label: Column) -> bool:
     """Whole numbers that tell a row's place in the file, or its place before the rows were shuffled."""
     values = values[~np.isnan(values)]
     if len(values) < FEW or read.unit or (values % 1).any():
         return False
-    steps, different = np.diff(values), len(np.unique(values))
-    # A measurement by which the rows were sorted has wide steps and yet some ties.
-    distinct = different == len(values) or (different >= 0.95 * len(values) and np.median(np.abs(steps)) <= 3)
+    steps, different, name = np.diff(values), len(np.unique(values)), words_of(read.column.name)
+    says_so = bool(_NUMBERS_ROWS.search(name))
+    if _MEASURES.search(name) and not says_so:
+        return False
+    # A measurement by which the rows were sorted has wide and uneven steps, or else many ties.
+    step = np.median(np.abs(steps))
+    even = step <= 3 or (np.abs(steps) == step).mean() >= 0.5
+    # So has what is left of a counter in a sample of rows. It fills its range evenly, and gives sorted labels away.
+    bend = np.abs(np.sort(values) - np.linspace(values.min(), values.max(), len(values))).max()
+    flat = bend <= 1.63 * np.ptp(values) / len(values) ** 0.5  # Kolmogorov's bound, at 1%.
+    sampled = says_so or (flat and (len(name) <= 2 or label.is_in_blocks))
+    distinct = (different >= 0.95 * len(values) and even) or (different == len(values) and sampled)
     runs_one_way = distinct and max((steps > 0).mean(), (steps < 0).mean()) >= 0.95
     # So many measurements in so narrow a range would have repeated, but for a chance of 1 in 20,000.
     never_repeats = different == len(values) >= MANY and len(values) ** 2 >= 20 * np.ptp(values)

@@ -2,9 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from hedgerow.common.errors import InputError
 from hedgerow.common.spec import Component, Registry
@@ -28,12 +26,9 @@ class FileOptions(Component):
     """The column that says whose row it is, or none."""
     unusual: str | None = None
     """Columns whose values are right, though they look like placeholders or seem to be in another unit."""
-    reading: Annotated[int, Field(ge=1, le=2)] = 2
-    """With 1, a table gives the features, classes and split that it gave in releases 0.1.0 and 0.2.0."""
 
-    @property
-    def is_first_reading(self) -> bool:
-        return self.reading == 1
+    reads_as_released = False
+    """No option: it is `Task.reads_as_released` of the run that the file is read for."""
 
 
 class TableOptions(FileOptions):

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas
 
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.tasks.own.splitting import every_fifth, groups_of
+from hedgerow.tasks.own.windows import TimeSplit, split_in_time
 
 from .column import Column
 from .file import TableFile
@@ -50,7 +52,7 @@ def people_in(table: TableFile, skipped: tuple[str | None, ...] = ()) -> People:
     options, each_their_own = table.options, People(np.arange(len(table.lines)))
     if options.person and (key(options.person) in table.columns or key(options.person) != "none"):
         return _by(table.find(options.person))
-    if options.person or options.is_first_reading:
+    if options.person or options.reads_as_released:
         return each_their_own
     others = {key(name) for name in skipped if name}
     columns = [column for name, column in table.columns.items() if name not in others]
@@ -111,7 +113,33 @@ def _by(column: Column) -> People:
     return People(pandas.factorize(ids)[0], column)
 
 
-def held_out(table: TableFile, people: People, owners: np.ndarray | None) -> np.ndarray:
+def split(table: TableFile, skipped: tuple[str | None, ...], owners: np.ndarray | None) -> tuple[People, np.ndarray]:
+    """Whose each row is, and which are held out. Rows that would give the test rows away leave the table."""
+    people = people_in(table, skipped)
+    if in_time := _split_in_time(table, people):
+        table.keep(in_time.kept)
+        return People(pandas.factorize(in_time.groups[in_time.kept])[0]), in_time.held_out[in_time.kept]
+    return people, _held_out(table, people, owners)
+
+
+def _split_in_time(table: TableFile, people: People) -> TimeSplit | None:
+    """Neighbouring columns that hold mostly the same values may be the lags of one series."""
+    if table.options.person or table.options.reads_as_released or (people.repeat and people.column):
+        return None
+    columns = [column for column in table.columns.values() if len(column.texts) > MANY]
+    runs = groupby(pairwise(columns), lambda pair: 2 * len({*pair[0].texts} & {*pair[1].texts}) > len(pair[0].texts))
+    if not (pairs := max((list(run) for alike, run in runs if alike), key=len, default=[])):
+        return None
+    lags = [pairs[0][0], *(column for _, column in pairs)]
+    starts = np.cumsum([0, *(len(column.texts) for column in lags)])
+    same = pandas.factorize(np.concatenate([column.texts for column in lags]))[0]
+    steps = np.column_stack([same[start + column.codes] for start, column in zip(starts, lags, strict=False)])
+    # The latest step may come first.
+    ahead, behind = (steps[1:, :-1] == steps[:-1, 1:]).mean(), (steps[1:, 1:] == steps[:-1, :-1]).mean()
+    return split_in_time(steps[:, ::-1] if behind > max(ahead, 0.5) else steps, table.origin)
+
+
+def _held_out(table: TableFile, people: People, owners: np.ndarray | None) -> np.ndarray:
     """The rows of a fifth of each client's people, or of a fifth of the clients where each is one person."""
     each_is_a_client = people.repeat and owners is not None and len(np.unique(owners)) == people.numbers.max() + 1
     chosen = every_fifth(len(people.numbers), None if each_is_a_client else owners, people.numbers)
@@ -123,10 +151,15 @@ def held_out(table: TableFile, people: People, owners: np.ndarray | None) -> np.
     return chosen
 
 
-def held_out_at_site(table: TableFile, labels: np.ndarray) -> np.ndarray:
-    """Every fifth person in order of label, so that each class has its share. The server cannot choose the seed."""
+def split_at_site(table: TableFile, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to use, and which of those are held out.
+
+    That is every fifth person in order of label, so that each class has its share. The server cannot choose the seed.
+    """
     people = people_in(table)
+    if in_time := _split_in_time(table, people):
+        return np.flatnonzero(in_time.kept), in_time.held_out[in_time.kept]
     first = np.unique(people.numbers, return_index=True)[1]
     chosen = np.zeros(len(first), bool)
     chosen[np.lexsort((np.random.RandomState(0).random_sample(len(first)), labels[first]))[2::5]] = True
-    return chosen[people.numbers]
+    return np.arange(len(labels)), chosen[people.numbers]

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 
 from hedgerow.common.errors import InputError, excerpt
-from hedgerow.tasks.own.dataset import MAX_BYTES
+from hedgerow.tasks.description import MAX_BYTES
 
 from .column import DASHES, MISSING_QUANTITY, Column, ColumnError
 from .file import TableFile
@@ -87,12 +88,9 @@ def features(table: TableFile, schema: Schema) -> np.ndarray:
     return matrix
 
 
-def inputs(table: TableFile, schema: Schema) -> np.ndarray:
+def inputs(table: TableFile, schema: Schema) -> Tensor:
     """What the model is given. Columns that the schema does not name are passed over."""
-    (shift, scale), matrix = schema.scaling, features(table, schema)
-    matrix -= shift
-    matrix /= scale
-    return matrix.astype(np.float32)
+    return schema.describe().store(features(table, schema))
 
 
 def _quantities(table: TableFile, column: Column, feature: Number | Date) -> np.ndarray:

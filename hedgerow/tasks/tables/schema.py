@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
 from hedgerow.common.errors import InputError, excerpt
+from hedgerow.tasks.description import MAX_CLASSES, Description
 
 from .options import DateOrder, DecimalMark
 from .spelling import fold, key
@@ -18,7 +19,6 @@ from .text import parse_json, read_text
 
 FORMAT_VERSION = 1
 MAX_FEATURES = 65_536
-MAX_CLASSES = 10_000
 MAX_SCHEMA_BYTES = 2**24
 EPOCH = date(1970, 1, 1)
 
@@ -144,6 +144,16 @@ class Schema(_Part):
         """A row of what to subtract from each feature, and a row of what to divide it by."""
         pairs = ((column.shift or 0.0, column.scale or 1.0, width(column)) for column in self.columns)
         return np.hstack([[np.full(count, shift), np.full(count, scale)] for shift, scale, count in pairs])
+
+    def describe(self) -> Description:
+        label, features = self.label, self.features
+        return Description(
+            shape=(len(features),),
+            classes=label.classes,
+            target=(label.shift or 0.0, label.scale or 1.0),
+            scaling=self.scaling.tolist(),
+            features=features,
+        )
 
     def scaled(self, scaling: np.ndarray) -> "Schema":
         """With this in place of its `scaling`."""

@@ -2,20 +2,17 @@
 
 import json
 import logging
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import nn
 
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.memory import within_free_memory
-from hedgerow.models.objectives import Objective, Regression
-from hedgerow.models.perceptron import perceptron
-from hedgerow.tasks.dataset import DATASETS, Dataset, Samples, Split
+from hedgerow.tasks.dataset import DATASETS, ClientFile, Dataset, Described, Samples, Split, UnfitError
+from hedgerow.tasks.description import Description
 
 from .options import options_of
 from .schema import Schema
@@ -29,11 +26,12 @@ MAX_WEIGHTS = 2**24
 
 
 @DATASETS.register("sites")
-class Sites(Dataset):
+class Sites(Described):
     """Each client's own table, read by one schema. `hedgerow server --schema FILE` chooses it."""
 
+    has_rows, is_schema = False, True
+
     hidden: Annotated[int, Field(ge=0, le=1024)] = 0
-    """The width of a hidden layer. With none, the model is a logistic or linear regression."""
     schema: str = ""
     """The schema itself and never a path, since clients are sent it."""
 
@@ -46,18 +44,12 @@ class Sites(Dataset):
         if (self.input_shape[0] + self.hidden) * (self.hidden or self.class_count) > MAX_WEIGHTS:
             raise InputError(f"the schema's model would have more than {MAX_WEIGHTS:,} weights")
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return self.parsed.scaling.shape[1:]
+    def describe(self) -> Description:
+        return self.parsed.describe()
 
-    @property
-    def class_count(self) -> int:
-        return len(self.parsed.label.classes or [None])
-
-    @cached_property
-    def objective(self) -> Objective:
-        label = self.parsed.label
-        return Objective() if label.classes else Regression(label.shift or 0.0, label.scale or 1.0)
+    def check_file(self, file: ClientFile | None) -> None:
+        if not isinstance(file, SiteTable):
+            raise UnfitError("the server has a schema, so this client needs its own table, with --data FILE.csv")
 
     def load(self, split: Split) -> Samples:
         raise InputError(
@@ -65,13 +57,8 @@ class Sites(Dataset):
             "FILE if the rule needs samples. To simulate, use --dataset FILE.csv:schema=FILE"
         )
 
-    def model(self) -> nn.Module:
-        return perceptron(self.input_shape[0], *[self.hidden] * bool(self.hidden), self.class_count)
-
     def notes(self) -> dict[str, Any]:
-        return {"features": self.parsed.features} | (
-            {"classes": classes} if (classes := self.parsed.label.classes) else {}
-        )
+        return self.description.model_dump(include={"features", "classes"}, exclude_none=True)
 
     def schema_text(self) -> str:
         return self.parsed.text()
@@ -83,46 +70,60 @@ def sites_spec(schema: Schema, parameters: str = "") -> str:
     return f"sites:{parameters + ',' if parameters else ''}schema={text}"
 
 
-class SiteTable:
+class SiteTable(ClientFile):
     """A client's own table. What is wrong with it is told in full to its owner, and in outline to the server."""
+
+    needs_schema = True
 
     def __init__(self, source: str | Path, agreed: Schema | None = None) -> None:
         """With an `agreed` schema, the table is checked now and is read by no other."""
         self.options, self.agreed = options_of(source), agreed
-        self._read: tuple[Schema, Samples] | None = None
-        self.held_out = np.zeros(0, bool)
-        """Which rows are kept out of training, under the schema last read by."""
-        if not Path(self.options.path).is_file():
+        self.path = Path(self.options.path)
+        self._read: tuple[Schema, bool, Samples] | None = None
+        if not self.path.is_file():
             raise InputError(f"cannot read {self.options.path}: no such file")
         if agreed:
-            self.samples(agreed)
+            self._check(agreed)
 
-    def samples(self, schema: Schema) -> Samples:
+    def _check(self, schema: Schema) -> None:
+        """Only the server knows which reading its run has."""
+        try:
+            self.samples(schema)
+        except InputError as refusal:
+            try:
+                self.samples(schema, as_released=True)
+            except InputError:
+                raise refusal from None
+            log.warning("%s. As it is, this table can only rejoin a run that Hedgerow 0.2.0 began.", refusal)
+
+    def samples(self, schema: Schema, as_released: bool = False) -> Samples:
         from . import preparation
         from .file import TableFile
-        from .people import held_out_at_site
+        from .people import split_at_site
 
-        if self._read is None or self._read[0] != schema:
+        if self._read is None or self._read[:2] != (schema, as_released):
+            self.options.reads_as_released = as_released
             with within_free_memory(self.options.path):
                 table = TableFile.read(self.options, schema=schema)
                 labels = preparation.labels(table, schema.label)
-                self._read = schema, Samples(*map(torch.from_numpy, (preparation.inputs(table, schema), labels)))
-                self.held_out = held_out_at_site(table, labels)
+                samples = Samples(preparation.inputs(table, schema), torch.from_numpy(labels))
+                rows, self.held_out = split_at_site(table, labels)
+                self._read = schema, as_released, samples.take(rows)
             log.info(
                 "%s: %s rows agree with the schema, which predicts %r from %s",
                 *(table.origin, f"{len(labels):,}", excerpt(schema.label.name, 60)),
                 excerpt(", ".join(column.name for column in schema.columns), 500),
             )
-        return self._read[1]
+        return self._read[2]
 
     def fitted_to(self, dataset: Dataset) -> tuple[Samples, Samples]:
         """Every row, and the fifth of them that is held out."""
-        if not isinstance(dataset, Sites):
-            raise UnfitError("this client has a table, so the server needs --schema FILE, from `hedgerow schema`")
+        dataset.check_file(self)
+        assert isinstance(dataset, Sites)
         if self.agreed not in (None, dataset.parsed):
             raise UnfitError("the server's schema is not the one that this client was given with --schema")
         try:
-            samples = self.samples(dataset.parsed)
+            samples = self.samples(dataset.parsed, dataset.reads_as_released)
         except Exception as error:  # A library's own message could quote a cell too.
             column = getattr(error, "column", None)
             named = [
@@ -130,12 +131,5 @@ class SiteTable:
             ]
             where = f" in column {excerpt(named[0], 60)!r}" if named else ""
             raise UnfitError(f"its table disagrees with the schema{where}; its own log says how", error) from None
+        assert self.held_out is not None
         return samples, samples.take(np.flatnonzero(self.held_out))
-
-
-class UnfitError(InputError):
-    """This client cannot take part in this run. The message may go to the server, and `detail` may not."""
-
-    def __init__(self, message: str, detail: object = None) -> None:
-        super().__init__(message)
-        self.detail = str(detail or message)

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from hedgerow.common.errors import InputError, excerpt, unknown
 from hedgerow.models.cct import CCT
 from hedgerow.models.perceptron import perceptron
+from hedgerow.models.torchvision_models import torchvision
 from hedgerow.tasks.augment import crop_flip_erase
 from hedgerow.tasks.dataset import DATASETS, Dataset, Samples, Split, data_root
-from hedgerow.tasks.own.dataset import MAX_BYTES
-
-from .library import torchvision
+from hedgerow.tasks.description import MAX_BYTES
 
 
 class Source(NamedTuple):
