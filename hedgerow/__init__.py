@@ -11,19 +11,22 @@ if TYPE_CHECKING:
     from .flower.rehearsal import attacked
     from .numerics.privacy import epsilon
     from .strategies import make_rule
-    from .study.notebook import Run, load, run
+    from .study.notebook import Audit, Run, audit, load, run, sweep
 
 __all__ = [
+    "Audit",
     "HedgerowError",
     "InputError",
     "Run",
     "attacked",
+    "audit",
     "epsilon",
     "load",
     "make_rule",
     "private",
     "protect",
     "run",
+    "sweep",
 ]
 __version__ = "0.3.0"
 

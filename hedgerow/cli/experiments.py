@@ -127,23 +127,24 @@ def config_from(options: dict[str, Any], defaults: dict[str, Any], stored: Path 
 
     `stored` is the settings file of what is being resumed, if that is not a run.
     """
-    from hedgerow.experiment.config import Config
-    from hedgerow.experiment.sources import continuing, parse_assignments, read_source, read_stored
     from hedgerow.runs.records import CONFIG
+    from hedgerow.study.settings import config_for
 
     require_server_python()
-    base = {}
     if options["resume"] and options["out"]:
         stored = Path(options["out"], CONFIG)
-    if options["source"]:
-        base = read_source(options["source"])
-    elif stored and stored.exists():
-        base = read_stored(stored)
+    return config_for(options["source"], chosen_settings(options), stored, defaults)
+
+
+def chosen_settings(options: dict[str, Any]) -> dict[str, Any]:
+    from hedgerow.experiment.config import Config
+    from hedgerow.experiment.sources import parse_assignments
+
     flags = {key: value for key, value in options.items() if key in Config.model_fields and value not in (None, (), [])}
     assigned = parse_assignments(options["assignments"] or [])
     for key in flags.keys() & assigned.keys():
         raise InputError(f"{key} is set twice")
-    return Config.of(defaults | continuing(base | flags | assigned, stored))
+    return flags | assigned
 
 
 def _train(config: "Config", start: "Callable[[RoundProgress], Run]") -> None:

@@ -43,17 +43,12 @@ def sweep(
     grid = replace(read_sweep(source, overrides, only or [], history_of(directory)), shard=Shard.parse(shard))
 
     from hedgerow.server.stopping import Stopped
-    from hedgerow.study.sweep.code_changes import policy, require_no_change
     from hedgerow.study.sweep.estimate import estimate
     from hedgerow.study.sweep.manifest import CANNOT_HOLD, last_line
-    from hedgerow.study.sweep.running import check_names, default_jobs, run_sweep, summary_of, unfinished
+    from hedgerow.study.sweep.running import default_jobs, run_sweep, still_to_run, summary_of
     from hedgerow.study.sweep.workers import default_together
 
-    check_names(grid)
-    changed = {name for cells in require_no_change(grid, directory).values() for name in cells}
-    cells = grid.own_cells
-    again = {name: config for name, config in cells.items() if name in changed and policy(grid) == "restart"}
-    waiting = unfinished(grid, directory) | again
+    cells, waiting = grid.own_cells, still_to_run(grid, directory)
     jobs = max(min(jobs or default_jobs(grid), len(waiting)), 1)
     part = f" of the {len(grid.cells)}" * (grid.shard != WHOLE)
     print(f"{len(cells)}{part} cells, {len(waiting)} still to run, in {directory}", flush=True)
@@ -76,7 +71,7 @@ def sweep(
         log.info("[%d/%d, about %s left] %s: %s", len(ended), len(waiting), duration(left), name, result)
 
     try:
-        failures = run_sweep(grid, directory, jobs, on_cell, ray_address, together or default_together(waiting))
+        failures = run_sweep(grid, directory, jobs, on_cell, ray_address, together)
     except Stopped as stop:
         log.warning("Stopped by %s. The same command continues the sweep.", stop)
         raise typer.Exit(stop.exit_code) from None
@@ -99,16 +94,17 @@ def _headline(summary: dict[str, Any], tuned: bool) -> str:
 
 def _print_standings(directory: Path) -> None:
     from hedgerow.study.report.grouping import blocks
-    from hedgerow.study.report.results import read_results
+    from hedgerow.study.report.results import Names, read_results
     from hedgerow.study.report.scoreboard import ranking
     from hedgerow.study.report.tuning import Tuning
 
-    tuning = Tuning(*read_results(directory, curves=False))
+    grid, results = read_results(directory, curves=False)
+    tuning, name = Tuning(grid, results), Names(grid.labels)
     for label, block in blocks(tuning.reported, ["strategy", "attack"]).items():
         print(f"\n{label}")
         if block[0].tuned:
-            print(f"{tuning.choices_behind(block).as_text()}\n\nTest accuracy of the choices, in percent:")
-        print(f"{ranking(block).as_text()}\n")
+            print(f"{tuning.choices_behind(block, name).as_text()}\n\nTest accuracy of the choices, in percent:")
+        print(f"{ranking(block, name).as_text()}\n")
     for caution in tuning.cautions():
         log.warning("%s", caution)
 

@@ -60,6 +60,12 @@ def recommended_then(stored: Iterable[Mapping[str, Any]]) -> str:
     return _RECOMMENDED_IN_0_1 if is_first else _RECOMMENDED_IN_0_2
 
 
+def manifest_of_format_1(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of sweep.json that replace or add to those stored. A damaged cell stays as it is."""
+    whole = {name: migrated(cell) for name, cell in cells.items() if isinstance(cell, dict)}
+    return {"cells": {**cells, **whole}, "recommended": recommended_then(whole.values()), "predates": True}
+
+
 def earlier_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """For a sweep that those releases began, where cells that are added must compare with the others."""
     undefended = str(given.get("algorithm")).partition(":")[0].strip().lower() in ("mocha", "local", "pooled")

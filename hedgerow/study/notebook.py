@@ -1,31 +1,34 @@
-"""Experiments from Python: `hedgerow.run` and `hedgerow.load`."""
+"""Experiments from Python: `hedgerow.run`, `sweep`, `audit` and `load`."""
 
-import copy
+import logging
 import os
-from dataclasses import dataclass, field
-from functools import partial
-from inspect import isfunction
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from hedgerow.common.errors import InputError
+from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.sources import continuing, normalise_keys, read_source
 from hedgerow.runs.model_file import read_model
 from hedgerow.runs.provenance import read_stages
 from hedgerow.runs.records import CONFIG, read_config, read_metrics, read_notes, read_summary
 
-from .sweep.manifest import MANIFEST
+from .auditing import Audit, audit_directory, conduct_audit
+from .objects import Objects, given
+from .settings import config_for
+from .sweep.grid import read_sweep
+from .sweep.manifest import CANNOT_HOLD, MANIFEST, history_of, last_line
+from .sweep.shards import Shard
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# Settings hold text alone, so objects from the caller are reached by a name in here.
-given = SimpleNamespace()
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -138,8 +141,10 @@ def run(
 ) -> Run:
     """Train as `hedgerow run` does, and return the finished run.
 
-    On the local engine, `model` may also be a module or a function that returns one, `dataset` a PyTorch Dataset or a
-    (train, test) pair, and `loss` a function. The list of `metrics` may hold functions that have names.
+    `strategy`, `attack`, `algorithm` and `stages` take a class or an instance as well as a spec, and a tuple of rules
+    or of stages is a chain. On the local engine, `model` may also be a module or a function that returns one,
+    `dataset` a PyTorch Dataset or a (train, test) pair, and `loss` a function. The list of `metrics` may hold
+    functions that have names.
 
     Args:
         source: A TOML file of settings, or the name of a preset.
@@ -160,28 +165,121 @@ def run(
         20
     """
     from hedgerow.engines.launch import run_experiment
+
+    with _call("resume=True continues the run") as objects:
+        stored = Path(out, CONFIG) if resume and out else None
+        objects.check([config := config_for(source, objects.named(settings), stored)])
+        directory = run_experiment(config, Path(out) if out else None, resume=resume).directory
+        return Run(directory, objects.held.get("model", config.model))
+
+
+def sweep(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Sequence[str] = (),
+    jobs: int | None = None,
+    together: int | None = None,
+    shard: str = "1/1",
+    ray_address: str | None = None,
+    **settings: Any,
+) -> "DataFrame":
+    """Run a grid as `hedgerow sweep` does, and return the table that `load` gives, with a row for each run.
+
+    Settings take the classes and objects that `run` takes, and a list is an axis. A cell that fails is logged, and its
+    row's `state` says why.
+
+    Args:
+        source: A sweep file, or the name of a preset.
+        out: The sweep's directory, where the same call resumes it. The default is `runs/NAME` after `source`, or else
+            a new one under `runs/`.
+        only: Filters such as `"attack=alie"`.
+        jobs: How many cells run at once. The default is one for each GPU or core.
+        together: How many cells one job trains as a batch.
+        shard: The part to run, such as `"2/16"`.
+        ray_address: A Ray cluster to run the cells on.
+        **settings: Any key of a sweep file, which overrides `source`.
+
+    Raises:
+        InputError: A setting or a file is wrong, or the code or the data has changed since a cell ran.
+        HedgerowError: Every cell failed.
+
+    Examples:
+        >>> runs = sweep(strategy=["mean", "median"], rounds=5, out="two")
+        >>> runs.strategy[runs.accuracy.idxmax()]
+        'median'
+    """
+    from .sweep.running import run_sweep
+
+    _require_counts(jobs=jobs, together=together)
+    directory = Path(out or Path("runs", Path(source).stem if source else time.strftime("sweep-%Y%m%d-%H%M%S")))
+    with _call("the same call continues the sweep") as objects:
+        table, filters = objects.named(settings, axes=True), [only] if isinstance(only, str) else only
+        base, overrides = (os.fspath(source), table) if source else ({"title": directory.name} | table, {})
+        grid = replace(read_sweep(base, overrides, filters, history_of(directory)), shard=Shard.parse(shard))
+        objects.check(grid.cells.values())
+        ended = run_sweep(grid, directory, jobs, lambda *_: None, ray_address, together)
+    failures = {name: reason for name, reason in ended.items() if not reason.startswith(CANNOT_HOLD)}
+    if failures and len(failures) == len(grid.own_cells):
+        raise HedgerowError(f"every cell failed, the last with: {failures.popitem()[1]}")
+    for cell, reason in (*failures.items(), *grid.invalid):
+        log.warning("%s failed: %s", cell, last_line(reason))
+    return load(directory)
+
+
+def audit(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    suite: str | None = None,
+    budget: int | None = None,
+    breaking_point: bool = False,
+    jobs: int | None = None,
+    ray_address: str | None = None,
+    **settings: Any,
+) -> Audit:
+    """Search for a defence's worst case as `hedgerow audit` does.
+
+    Args:
+        source: A TOML file of settings, or the name of a preset.
+        out: The audit's directory. The default is a new one under `runs/`.
+        resume: Whether to continue the audit in `out`, if there is one.
+        suite: The name of a fixed set of federations to audit the rule in, such as `"everyday"`.
+        budget: How many full runs to spend beside the standard attacks.
+        breaking_point: Whether to find how many attackers break the defence too.
+        jobs: How many runs are made at once. The default is one for each GPU or core.
+        ray_address: A Ray cluster to run the search on.
+        **settings: Any setting, with the classes and objects that `run` takes. `attack` is tried beside the audit's.
+
+    Raises:
+        InputError: A setting or a file is wrong, or the code or the data has changed since a run was made.
+        HedgerowError: The audit cannot go on.
+    """
+    _require_counts(jobs=jobs, budget=budget)
+    directory = audit_directory(Path(out) if out else None, resume)
+    options = {"suite": suite, "resume": resume, "budget": budget, "breaking_point": breaking_point, "jobs": jobs}
+    with _call("resume=True continues the audit") as objects:
+        table = objects.named(settings)
+        finished = conduct_audit(source, table, directory, check=objects.check, ray_address=ray_address, **options)
+    for spec, reason in finished.result["failures"].items():
+        log.warning("The run under %s failed, and is left out: %s", spec, reason)
+    return finished
+
+
+@contextmanager
+def _call(way_on: str) -> Iterator[Objects]:
     from hedgerow.server.stopping import Stopped
 
-    stored = Path(out, CONFIG) if resume and out and Path(out, CONFIG).exists() else None
-    source = source or stored
-    settings = normalise_keys(settings.items())
-    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
-    objects = {key: settings[key] for key in ("model", "dataset", "loss") if not isinstance(settings.get(key, ""), str)}
-    names = {key: f"{__name__}:given.{key}" for key in objects} | {"dataset": f"torch:factory={__name__}:given.dataset"}
-    if isinstance(metrics := settings.get("metrics"), list | tuple):
-        # A metric is recorded under its name, so it needs one.
-        settings["metrics"] = [f"{m.__module__}:{m.__qualname__}" if isfunction(m) else m for m in metrics]
-    base = read_source(os.fspath(source)) if source else {}
-    config = Config.of(continuing(base | settings | {key: names[key] for key in objects}, stored))
-    if objects and config.engine != "local":
-        raise InputError(f"other processes cannot see this {next(iter(objects))}; name it as module:function")
-    if isinstance(module := objects.get("model"), nn.Module):
-        objects["model"] = partial(copy.deepcopy, module)
-    vars(given).update(objects)
     try:
-        directory = run_experiment(config, Path(out) if out else None, resume=resume).directory
-        return Run(directory, objects.get("model", config.model))
+        yield Objects()
     except Stopped as stop:
-        raise KeyboardInterrupt(f"stopped by {stop}; resume=True continues the run") from None
+        raise KeyboardInterrupt(f"stopped by {stop}; {way_on}") from None
     finally:
         vars(given).clear()
+
+
+def _require_counts(**options: int | None) -> None:
+    for name, count in options.items():
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise InputError(f"{name} must be a whole number from 1, not {count!r}")

@@ -12,8 +12,8 @@ from scipy import stats
 from hedgerow.study.report import paper_figures
 from hedgerow.study.report.grouping import blocks
 from hedgerow.study.report.latex import escaped
-from hedgerow.study.report.paper_tables import Names, by_attacks
-from hedgerow.study.report.results import read_results
+from hedgerow.study.report.paper_tables import by_attacks
+from hedgerow.study.report.results import Names, read_results
 from hedgerow.study.report.scoreboard import Score, scoreboard
 from hedgerow.study.report.tables import Best, Table
 from hedgerow.study.report.writing import write_report
@@ -44,7 +44,7 @@ def accuracy(config):
 
 def table():
     results = read_results(OUT)[1]
-    return by_attacks(scoreboard(results), results, Names({}))
+    return by_attacks(scoreboard(results), results, Names({"none": "no attack"}))
 
 
 def rows(path):

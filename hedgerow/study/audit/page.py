@@ -1,36 +1,35 @@
 """An audit as a page, made from audit.json alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-
 from hedgerow.attacks.attack import NO_ATTACK
-from hedgerow.common.files import writing
-from hedgerow.study.report.attack_report import (
-    DETECTION_CAPTION,
-    DETECTION_COLUMNS,
-    add_backdoors,
-    by_round,
-    detection_cells,
-)
+from hedgerow.study.report import page
+from hedgerow.study.report.attack_report import DETECTION_CAPTION, DETECTION_COLUMNS, backdoors, detection_cells
 from hedgerow.study.report.backdoors import Course
 from hedgerow.study.report.detection import Detection
-from hedgerow.study.report.figures import STYLE
-from hedgerow.study.report.page import Page
+from hedgerow.study.report.document import Document, Plot, Section
+from hedgerow.study.report.figures import by_round
 from hedgerow.study.report.tables import Cell, Table
 
 from .candidates import LEVELS
+from .result import defence_of
 
 Entry = Mapping[str, Any]
 
 
 def write_page(result: Mapping[str, Any], out: Path) -> Path:
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-    page, attacks, classifies = Page(out), result["attacks"], result["ceiling"] is not None
+    failures = [f"The run under {spec} failed, and is left out: {why}" for spec, why in result["failures"].items()]
+    title, finished = f"The audit of {defence_of(result)}", len(result["attacks"]) + len(result["brief_runs"])
+    document = Document(title, [*_sections(result)], [result["caution"], *failures], finished, finished + len(failures))
+    return page.write_page(document, out)
+
+
+def _sections(result: Mapping[str, Any]) -> Iterator[Section]:
+    attacks, classifies = result["attacks"], result["ceiling"] is not None
     unit = "accuracy, %" if classifies else "loss"
 
     def shown(value: float | None) -> Cell:
@@ -42,47 +41,27 @@ def write_page(result: Mapping[str, Any], out: Path) -> Path:
     cases = {"Ceiling: Mean over the honest clients": result["ceiling_run"], "No attack": attacks["none"]}
     cases |= {f"Attackers know {LEVELS[level]}": attacks[spec] for level, spec in result["by_knowledge"].items()}
     cases["Worst case"] = attacks[result["worst_attack"]]
-    with matplotlib.rc_context(STYLE):  # pyright: ignore[reportArgumentType]
-        page.section("Worst cases")
-        rows = [[label, score(entry), entry["attack"], entry["command"]] for label, entry in cases.items()]
-        page.table(
-            "cases", "Each with the command that reproduces it", Table(["case", unit, "attack", "command"], rows)
-        )
-        lines = {label: _points(entry, classifies) for label, entry in list(cases.items())[:-1]}
-        page.figure("curves", f"Test {unit.partition(',')[0]} during training.", by_round(lines, unit))
-        if courses := {spec: Course(**entry["backdoor"]) for spec, entry in attacks.items() if entry["backdoor"]}:
-            page.section("Backdoors")
-            add_backdoors(page, courses)
+    rows = [[label, score(entry), entry["attack"], entry["command"]] for label, entry in cases.items()]
+    table = Table(["case", unit, "attack", "command"], rows, "cases", "Each with the command that reproduces it")
+    lines = {label: _points(entry, classifies) for label, entry in list(cases.items())[:-1]}
+    curves = Plot("curves", f"Test {unit.partition(',')[0]} during training.", partial(by_round, lines, unit))
+    yield Section("Worst cases", [table, curves])
+    if courses := [(spec, Course(**entry["backdoor"])) for spec, entry in attacks.items() if entry["backdoor"]]:
+        yield Section("Backdoors", [*backdoors(courses)])
     if point := result.get("breaking_point"):
-        page.section("Breaking point")
         rows = [
             [t["attackers"], shown(t["ceiling"]), shown(t["worst"]), t["attack"], "broken" if t["broken"] else "holds"]
             for t in point["trials"]
         ]
-        header = ["attackers", "ceiling", "worst", "attack", "defence"]
-        page.table(
-            "trials", f"The worst attacks with other numbers of attackers, at f = {point['f']}", Table(header, rows)
-        )
-    page.section("Every attack")
-    rows = [
-        [
-            spec,
-            None if spec == NO_ATTACK else LEVELS[entry["knowledge"]],
-            score(entry),
-            *_detection(entry),
-            entry["command"],
-        ]
-        for spec, entry in attacks.items()
-    ]
-    header = ["attack", "knows", unit, *DETECTION_COLUMNS, "command"]
-    page.table("full", f"At full length. {DETECTION_CAPTION}", Table(header, rows))
-    if rows := [[entry["attack"], entry["rounds"], score(entry)] for entry in result["brief_runs"]]:
-        page.table("brief", "The shorter runs that chose those", Table(["attack", "rounds", unit], rows), folded=True)
-    failures = [f"The run under {spec} failed, and is left out: {why}" for spec, why in result["failures"].items()]
-    finished = len(attacks) + len(result["brief_runs"])
-    return page.write(
-        f"The audit of {result['strategy']}", finished, finished + len(failures), [result["caution"], *failures]
-    )
+        table = Table(["attackers", "ceiling", "worst", "attack", "defence"], rows)
+        caption = f"The worst attacks with other numbers of attackers, at f = {point['f']}"
+        yield Section("Breaking point", [table.titled("trials", caption)])
+    knows = {spec: LEVELS[entry["knowledge"]] for spec, entry in attacks.items() if spec != NO_ATTACK}
+    rows = [[spec, knows.get(spec), score(run), *_detection(run), run["command"]] for spec, run in attacks.items()]
+    full = Table(["attack", "knows", unit, *DETECTION_COLUMNS, "command"], rows)
+    rows = [[entry["attack"], entry["rounds"], score(entry)] for entry in result["brief_runs"]]
+    brief = Table(["attack", "rounds", unit], rows).titled("brief", "The shorter runs that chose those", folded=True)
+    yield Section("Every attack", [full.titled("full", f"At full length. {DETECTION_CAPTION}"), *[brief] * bool(rows)])
 
 
 def _points(entry: Entry, classifies: bool) -> list[tuple[int, float]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from hedgerow.runs.provenance import changes
-from hedgerow.study.sweep.code_changes import CodeInUse
+from hedgerow.study.sweep.changes import CodeInUse
 from hedgerow.study.sweep.grid import Sweep
 
 from .results import FAILED, Result

@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from hedgerow.common.errors import InputError
 from hedgerow.experiment.shares import training_shares
 from hedgerow.tasks import DATASETS
 
-from .results import Result, by
-from .scoreboard import Score, score_of
+from .results import Name, Result, by
+from .scoreboard import Board, score_of
 
 # Names are text, never formulas.
 STYLE: dict[str, Any] = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9, "pdf.fonttype": 42}
@@ -26,8 +27,8 @@ _LOSS_LIMIT = 1e5
 _DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 7, "markeredgewidth": 1.8, "linestyle": "", "zorder": 3}
 
 
-def heat_map(title: str, board: Mapping[str, Mapping[str, Score]]) -> Figure:
-    attacks = list(next(iter(board.values())))
+def heat_map(title: str, board: Board, row_name: Name = str, column_name: Name = str) -> Figure:
+    attacks = [column_name(attack) for attack in next(iter(board.values()))]
     figure = Figure((2.4 + 0.95 * len(attacks), 1.3 + 0.45 * len(board)), layout="constrained")
     axes = figure.subplots()
     means = np.array([[score.mean for score in row.values()] for row in board.values()], dtype=float)
@@ -39,19 +40,21 @@ def heat_map(title: str, board: Mapping[str, Mapping[str, Score]]) -> Figure:
             axes.text(x, y + 0.24, score.aside, size=7, **style)
     axes.axvline(len(attacks) - 1.5, color="white", linewidth=4)
     axes.set_xticks(range(len(attacks)), [_wrapped(attack) for attack in attacks])
-    axes.set_yticks(range(len(board)), [_wrapped(rule) for rule in board])
+    axes.set_yticks(range(len(board)), [_wrapped(row_name(rule)) for rule in board])
     axes.tick_params(length=0)
     axes.set_title(title)
     figure.colorbar(image, label="accuracy, %", pad=0.015)
     return figure
 
 
-def learning_curves(title: str, block: Sequence[Result], panel: str, line: str, *, loss: bool = False) -> Figure:
+def learning_curves(
+    title: str, block: Sequence[Result], panel: str, line: str, name: Name = str, *, loss: bool = False
+) -> Figure:
     """A panel for each value of one setting and a line for each of another; the band spans the seeds."""
     up = f"{block[0].config.scored_split} {'loss' if loss else 'accuracy, %'}"
-    figure, each = panels(title, by(block, panel), "round", up)
+    figure, each = panels(title, by(block, panel), "round", up, name)
     diverged = [Line2D([], [], color="0.3", label="diverged", **_DIVERGED)]
-    styles = _line_styles(figure, block, line, diverged if any(result.diverged for result in block) else [])
+    styles = _line_styles(figure, block, line, name, diverged if any(result.diverged for result in block) else [])
     column = 2 if loss else 1
     for axes, results in each:
         for value, seeds in by(results, line).items():
@@ -64,30 +67,20 @@ def learning_curves(title: str, block: Sequence[Result], panel: str, line: str, 
                 )
                 lone_point = len(rounds) == 1 and not all(result.diverged for result in seeds)
                 axes.plot(rounds, np.nanmean(values, 0), marker="o" if lone_point else "", **styles[value])
-                axes.fill_between(
-                    rounds,
-                    np.nanmin(values, 0),
-                    np.nanmax(values, 0),
-                    color=styles[value]["color"],
-                    alpha=0.2,
-                    linewidth=0,
-                )
+                band = np.nanmin(values, 0), np.nanmax(values, 0)
+                axes.fill_between(rounds, *band, color=styles[value]["color"], alpha=0.2, linewidth=0)
         axes.set_xlim(0, 1.02 * results[0].config.rounds)
         if loss:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            axes.yaxis.set_minor_formatter(
-                FuncFormatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] == "3" else "")
-            )
+            logarithmic(axes, "y")
         else:
             axes.set_ylim(0, 101)
     return figure
 
 
-def accuracy_against(title: str, block: Sequence[Result], setting: str) -> Figure:
+def accuracy_against(title: str, block: Sequence[Result], setting: str, name: Name) -> Figure:
     """A panel for each attack and a line for each rule; the bars span the seeds."""
-    figure, each = panels(title, by(block, "attack"), setting.replace("_", " "), "final accuracy, %")
-    styles, steps = _line_styles(figure, block, "strategy"), sorted(by(block, setting))
+    figure, each = panels(title, by(block, "attack"), setting.replace("_", " "), "final accuracy, %", name)
+    styles, steps = _line_styles(figure, block, "strategy", name), sorted(by(block, setting))
     for axes, results in each:
         for rule, runs in by(results, "strategy").items():
             percents = [score_of(by(runs, setting).get(step, [])).percents or [np.nan] for step in steps]
@@ -98,7 +91,7 @@ def accuracy_against(title: str, block: Sequence[Result], setting: str) -> Figur
     return figure
 
 
-def trust_map(title: str, block: Sequence[Result]) -> Figure:
+def trust_map(title: str, block: Sequence[Result], name: Name) -> Figure:
     """Client by round, for each rule and attack, at its first seed that has begun."""
     begun = [result for result in block if result.rounds_done]
     rules, attacks = by(begun, "strategy"), list(by(begun, "attack"))
@@ -107,7 +100,7 @@ def trust_map(title: str, block: Sequence[Result]) -> Figure:
     grid = figure.subplots(len(rules), len(attacks), sharex=True, sharey=True, squeeze=False)
     colours, scale = colormaps["PuOr_r"].with_extremes(bad="0.75"), TwoSlopeNorm(1, 0, 2)
     for row, (rule, results) in zip(grid, rules.items(), strict=True):
-        row[0].set_ylabel(_wrapped(rule).replace("-", "-\n", 1))
+        row[0].set_ylabel(_wrapped(name(rule)).replace("-", "-\n", 1))
         for axes, attack in zip(row, attacks, strict=True):
             axes.set_facecolor("0.75")
             axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -118,7 +111,7 @@ def trust_map(title: str, block: Sequence[Result]) -> Figure:
                 if result.attackers:
                     axes.axhline(result.attackers - 0.5, color="red", linewidth=1)
     for axes, attack in zip(grid[0], attacks, strict=True):
-        axes.set_title(_wrapped(attack))
+        axes.set_title(_wrapped(name(attack)))
     figure.colorbar(
         ScalarMappable(scale, colours), ax=grid, label="trust, in equal shares", extend="max", pad=0.015, aspect=35
     )
@@ -160,7 +153,7 @@ def cosine_maps(runs: Mapping[str, Sequence[Result]]) -> Figure:
 
 
 def panels(
-    title: str, groups: Mapping[str, Sequence[Result]], across: str, up: str, columns: int = 3
+    title: str, groups: Mapping[str, Sequence[Result]], across: str, up: str, name: Name = str, columns: int = 3
 ) -> tuple[Figure, Iterator[tuple[Axes, Sequence[Result]]]]:
     columns = min(columns, len(groups))
     rows = -(-len(groups) // columns)
@@ -168,12 +161,50 @@ def panels(
     grid = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
     for axes in grid[len(groups) :]:
         axes.remove()
-    for axes, name in zip(grid, groups, strict=False):
-        axes.set_title(str(name))
+    for axes, key in zip(grid, groups, strict=False):
+        axes.set_title(name(key))
         axes.grid(alpha=0.3)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     _label(figure, title, across, up)
     return figure, zip(grid, groups.values(), strict=False)
+
+
+def by_round(lines: Mapping[str, Any], up: str) -> Figure:
+    """Each line's points are a round and a value. Percentages fill their scale, and a wide range is logarithmic."""
+    figure = Figure((9, max(3.6, 0.3 * len(lines))), layout="constrained")
+    axes = figure.subplots()
+    for place, (label, points) in enumerate(lines.items()):
+        axes.plot(*np.transpose(points), label=short(label), marker="o" * (len(points) == 1), **line_style(place))
+    axes.set(xlabel="round", ylabel=up)
+    if up.endswith("%"):
+        axes.set_ylim(0, 101)
+    elif axes.dataLim.y1 > 100 * axes.dataLim.y0 > 0:
+        logarithmic(axes, "y")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def logarithmic(axes: Axes, along: str) -> None:
+    """Matplotlib's own labels for such an axis are formulas, which the report does not parse."""
+    axes.set(**{f"{along}scale": "log"})
+    axis = axes.xaxis if along == "x" else axes.yaxis
+
+    def minor(value: float, _: float) -> str:
+        low, high = axis.get_view_interval()
+        return f"{value:g}" * bool(high < 5 * low or (high < 1000 * low and f"{value:e}"[0] == "3"))
+
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(minor)
+
+
+def line_style(place: int) -> dict[str, Any]:
+    """A colour and a dash, so that lines which coincide stay visible."""
+    return {"color": f"C{place % 10}", "linestyle": ("-", "--", "-.", ":")[place % 4], "linewidth": 1.3}
+
+
+def short(label: str) -> str:
+    return textwrap.fill(label, 38, break_on_hyphens=False)
 
 
 def _label(figure: Figure, title: str, across: str, up: str) -> None:
@@ -183,16 +214,12 @@ def _label(figure: Figure, title: str, across: str, up: str) -> None:
 
 
 def _line_styles(
-    figure: Figure, block: Sequence[Result], setting: str, marks: Sequence[Line2D] = ()
+    figure: Figure, block: Sequence[Result], setting: str, name: Name, marks: Sequence[Line2D] = ()
 ) -> dict[Any, dict[str, Any]]:
-    """A colour and a dash for each value, so that lines which coincide stay visible; and their legend."""
-    dashes = ["-", "--", "-.", ":"]
-    styles = {
-        value: {"color": f"C{index % 10}", "linestyle": dashes[index % 4], "linewidth": 1.3}
-        for index, value in enumerate(by(block, setting))
-    }
+    """One for each value, and their legend."""
+    styles = {value: line_style(place) for place, value in enumerate(by(block, setting))}
     handles = [*(Line2D([], [], **style) for style in styles.values()), *marks]
-    labels = [*map(str, styles), *(str(mark.get_label()) for mark in marks)]
+    labels = [*(name(str(value)) for value in styles), *(str(mark.get_label()) for mark in marks)]
     figure.legend(handles, labels, title=setting, loc="outside right center", frameon=False)
     return styles
 

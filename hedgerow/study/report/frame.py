@@ -8,7 +8,7 @@ from hedgerow.experiment.config import OPERATIONAL, Config
 from hedgerow.study.sweep.grid import Sweep
 
 from .published import KEYS
-from .results import Result, by, read_results
+from .results import Result, read_results, varies
 from .tuning import Tuning
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _RENAMED = {"f": "f_used", "rounds": "rounds_done"}
 
 def axes_of(sweep: Sweep, results: Sequence[Result]) -> list[str]:
     """The settings that name a run, then every other that the sweep file lists or in which the runs differ."""
-    varied = [key for key in Config.model_fields if key not in OPERATIONAL and len(by(results, key)) > 1]
+    varied = [key for key in Config.model_fields if key not in OPERATIONAL and varies(results, key)]
     changed = [key for result in results for key in result.versions]
     listed = [key for key in sweep.axes if key in Config.model_fields]
     return list(dict.fromkeys([*KEYS, *listed, *varied, *changed, "seed"]))

@@ -57,7 +57,7 @@ def own_settings(block: Sequence[Result]) -> dict[str, dict[str, str]]:
     """For each rule of a block, the settings that were tuned or that differ between the rules."""
     # An attacked run speaks for its rule, since one with no attack may have another f.
     ordered = sorted(block, key=lambda result: result.config.attack != "none")
-    configs = {result.config.strategy: result.config for result in ordered}
-    shown = [key for key in OWN if key not in ("strategy", "plugins")]
+    configs = {result.row: result.config for result in ordered}
+    shown = [key for key in OWN if key not in ("strategy", "stages", "plugins")]
     keys = [key for key in shown if key in block[0].tuned or len({getattr(c, key) for c in configs.values()}) > 1]
     return {rule: {key: str(getattr(config, key)) for key in keys} for rule, config in configs.items()}

@@ -6,6 +6,24 @@ from collections.abc import Sequence
 
 from hedgerow.common.text import printable
 
+PREAMBLE = r"""\documentclass{article}
+\usepackage[hmargin=0.75in,vmargin=0.9in]{geometry}
+\usepackage{booktabs,graphicx}
+\setlength{\parindent}{0pt}
+\newsavebox{\tablebox}
+% The table in file #1, shrunk if it is larger than the page, under the caption #2.
+\newcommand{\results}[2]{\par\medskip\begin{minipage}{\linewidth}{\small #2\par}\smallskip\centering
+  \sbox{\tablebox}{\input{#1}\unskip}%
+  \ifdim\wd\tablebox>\linewidth\sbox{\tablebox}{\resizebox{\linewidth}{!}{\usebox{\tablebox}}}\fi
+  \ifdim\dimexpr\ht\tablebox+\dp\tablebox>.8\textheight
+    \sbox{\tablebox}{\resizebox*{!}{.8\textheight}{\usebox{\tablebox}}}\fi
+  \usebox{\tablebox}\end{minipage}\par\medskip}
+% The figure in file #1 at its own size, above the caption #2.
+\newcommand{\plot}[2]{\begin{minipage}[t]{.47\linewidth}\vspace{0pt}%
+  \includegraphics{#1}\par{\small #2\par}\bigskip\end{minipage}\hspace{.03\linewidth}}
+\begin{document}
+\raggedright
+"""
 _SYMBOLS = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",

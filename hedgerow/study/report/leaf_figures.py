@@ -1,23 +1,16 @@
 """The figures on natural clients. Each takes runs by their labels."""
 
-import textwrap
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
 
 from hedgerow.runs.client_scores import PERCENTILES
 
-from .figures import panels
+from .figures import line_style, logarithmic, panels, short
 from .results import Result
 
 Runs = Mapping[str, Result]
-
-
-def _short(label: str) -> str:
-    return textwrap.fill(label, 38, break_on_hyphens=False)
 
 
 def spread(runs: Runs) -> Figure:
@@ -28,7 +21,7 @@ def spread(runs: Runs) -> Figure:
         axes.hlines([row, row], [low, lower], [high, upper], linewidths=[1.2, 9], colors=["0.3", "lightsteelblue"])
         axes.plot(middle, row, "|", color="black", markersize=13, label="median" if row == 0 else None)
         axes.plot(100 * run.scores["accuracy"], row, "D", color="C1", label="mean by sample" if row == 0 else None)
-    axes.set_yticks(range(len(runs)), [_short(label) for label in runs])
+    axes.set_yticks(range(len(runs)), [short(label) for label in runs])
     axes.set(xlabel="a client's accuracy, %", xlim=(-2, 102), ylim=(len(runs) - 0.5, -0.5))
     axes.grid(alpha=0.3, axis="x")
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
@@ -36,7 +29,7 @@ def spread(runs: Runs) -> Figure:
 
 
 def percentile_curves(runs: Runs) -> Figure:
-    figure, each = panels("", {_short(label): [run] for label, run in runs.items()}, "round", "a client's accuracy, %")
+    figure, each = panels("", {short(label): [run] for label, run in runs.items()}, "round", "a client's accuracy, %")
     for axes, (run,) in each:
         rounds, *points = run.series["percentiles"].T
         for point, values in reversed(list(zip(PERCENTILES, points, strict=True))):
@@ -52,7 +45,7 @@ def hierarchies(runs: Runs) -> Figure:
     axes = figure.subplots()
     for label, run in runs.items():
         shares = [run.scores["accuracy_by_hierarchy"].get(group, np.nan) for group in groups]
-        axes.plot(100 * np.array(shares), range(len(groups)), "o", label=_short(label))
+        axes.plot(100 * np.array(shares), range(len(groups)), "o", label=short(label))
     axes.set_yticks(range(len(groups)), groups, size=7)
     axes.set(xlabel="accuracy, %", xlim=(0, None), ylim=(len(groups) - 0.5, -0.5))
     axes.grid(alpha=0.3)
@@ -65,34 +58,12 @@ def cost_curves(runs: Runs) -> Figure:
     for column, (axes, name) in enumerate(zip(figure.subplots(1, 2, sharey=True), ("FLOPs", "bytes up"), strict=True)):
         for index, (label, run) in enumerate(runs.items()):
             spent = run.series["costs"]
-            style = ["-", "--", ":"][index // 10 % 3]
-            axes.plot(spent[:, column + 1], 100 * spent[:, 0], style, marker=".", label=_short(label))
+            axes.plot(spent[:, column + 1], 100 * spent[:, 0], marker=".", label=short(label), **line_style(index))
         for target in {run.config.target_accuracy or 0 for run in runs.values()} - {0}:
             axes.axhline(100 * target, color="0.4", linestyle=":")
-        axes.set(xlabel=name, xscale="log", ylim=(0, 101))
-        _plain_powers(axes.xaxis)
+        axes.set(xlabel=name, ylim=(0, 101))
+        logarithmic(axes, "x")
         axes.grid(alpha=0.3)
     figure.supylabel("accuracy by sample, %", size=9)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
-
-
-def series(runs: Runs, key: str, name: str) -> Figure:
-    figure = Figure((9, max(3.6, 0.4 * len(runs))), layout="constrained")
-    axes = figure.subplots()
-    for index, (label, run) in enumerate(runs.items()):
-        axes.plot(*run.series[key].T, ["-", "--", ":"][index // 10 % 3], linewidth=1, label=_short(label))
-    values = np.concatenate([run.series[key][:, 1] for run in runs.values()])
-    axes.set(xlabel="round", ylabel=name)
-    if values.max() > 100 * values.min() > 0:
-        axes.set_yscale("log")
-        _plain_powers(axes.yaxis)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
-    return figure
-
-
-def _plain_powers(axis: Axis) -> None:
-    """The default labels of a logarithmic axis are formulas, which the report does not parse."""
-    axis.set_major_formatter(LogFormatter())
-    axis.set_minor_formatter(LogFormatter())

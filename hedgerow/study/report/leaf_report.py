@@ -1,47 +1,53 @@
 """The report's section on natural clients: LEAF's statistical and systems metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from hedgerow.runs.client_scores import PERCENTILES, evaluations, read_table
 from hedgerow.runs.records import COSTS, read_metrics
 
-from . import leaf_figures
+from .document import Attachment, Part, Plot
+from .figures import by_round
 from .grouping import blocks, distinguishing
-from .page import Page
-from .results import FAILED, Result, by
+from .leaf_figures import cost_curves, hierarchies, percentile_curves, spread
+from .results import FAILED, Name, Result, by
 from .tables import Cell, Table
 
 
-def add_natural_clients(page: Page, results: Sequence[Result]) -> None:
+def natural_clients(results: Sequence[Result], name: Name) -> Iterator[Part]:
     scored = [result for result in results if result.config.natural and result.scores]
     if not scored:
         return
     keys = distinguishing(scored, []) or ["dataset"]
-    runs = {", ".join(f"{key}={getattr(result.config, key)}" for key in keys): result for result in scored}
-    page.section("Natural clients")
-    page.table("metrics", "The last evaluation in percent, and what the clients spent", _metrics(runs))
+    runs = {}
+    for result in scored:
+        values = {key: result.row if key == "strategy" else str(getattr(result.config, key)) for key in keys}
+        plain, named = (", ".join(f"{key}={show(value)}" for key, value in values.items()) for show in (str, name))
+        # Two specs may have one label.
+        runs[plain if named in runs else named] = result
+    yield _metrics(runs).titled("metrics", "The last evaluation in percent, and what the clients spent")
     if classified := {label: run for label, run in runs.items() if "accuracy_percentiles" in run.scores}:
         caption = "Accuracy over clients: the 10th to the 90th percentile, the quartiles and the median."
-        page.figure("spread", caption, leaf_figures.spread(classified))
-        page.figure("percentiles", "The same percentiles during training.", leaf_figures.percentile_curves(classified))
+        yield Plot("spread", caption, partial(spread, classified))
+        yield Plot("percentiles", "The same percentiles during training.", partial(percentile_curves, classified))
     if grouped := {label: run for label, run in classified.items() if "accuracy_by_hierarchy" in run.scores}:
-        page.figure("hierarchy", "Accuracy in each group of clients, by sample.", leaf_figures.hierarchies(grouped))
+        yield Plot("hierarchy", "Accuracy in each group of clients, by sample.", partial(hierarchies, grouped))
     if costed := {label: run for label, run in classified.items() if run.costs}:
-        page.figure("cost", "Accuracy against all clients' costs so far.", leaf_figures.cost_curves(costed))
-    for key, name in (("train_loss", "training loss"), ("duality_gap", "duality gap")):
-        if having := {label: run for label, run in runs.items() if len(run.series[key])}:
-            page.figure(key.replace("_", "-"), f"The {name} in each round.", leaf_figures.series(having, key, name))
+        yield Plot("cost", "Accuracy against all clients' costs so far.", partial(cost_curves, costed))
+    for key, words in (("train_loss", "training loss"), ("duality_gap", "duality gap")):
+        if lines := {label: run.series[key] for label, run in runs.items() if len(run.series[key])}:
+            yield Plot(key.replace("_", "-"), f"The {words} in each round.", partial(by_round, lines, words))
     for number, (label, block) in enumerate(blocks(list(classified.values()), ["strategy", "attack"]).items()):
         if len(by(block, "strategy")) * len(by(block, "attack")) > 1:
-            page.table(f"rules-{number}", f"{label}: mean accuracy / 10th percentile", _rules_by_attacks(block))
+            yield _rules_by_attacks(block, name).titled(f"rules-{number}", f"{label}: mean accuracy / 10th percentile")
     for result in scored:
         stem = result.path.resolve().name
         try:
-            page.file(f"{stem}_stat.csv", _statistics(result).as_csv())
+            yield Attachment(f"{stem}_stat", _statistics(result).as_csv())
             if result.costs:
-                page.file(f"{stem}_sys.csv", _systems(result).as_csv())
+                yield Attachment(f"{stem}_sys", _systems(result).as_csv())
         except (ValueError, LookupError) as error:
             result.state = f"{FAILED}its clients' scores cannot be read: {error}"
 
@@ -68,15 +74,15 @@ def _costs(totals: dict[str, int]) -> list[Cell]:
     return [f"{totals[key]:.3g}" if key in totals else None for key in COSTS]
 
 
-def _rules_by_attacks(block: Sequence[Result]) -> Table:
+def _rules_by_attacks(block: Sequence[Result], name: Name) -> Table:
     attacks, rows = list(by(block, "attack")), []
     for rule, results in by(block, "strategy").items():
-        row: list[Cell] = [rule]
+        row: list[Cell] = [name(rule)]
         for seeds in (by(results, "attack").get(attack) for attack in attacks):
             pairs = [(run.scores["accuracy"], run.scores["accuracy_percentiles"]["10"]) for run in seeds or []]
             row.append("{:.1f} / {:.1f}".format(*100 * np.mean(pairs, axis=0)) if pairs else None)
         rows.append(row)
-    return Table(["rule", *attacks], rows)
+    return Table(["rule", *map(name, attacks)], rows)
 
 
 _IDENTITY = ["client_id", "round_number", "hierarchy", "num_samples", "set"]

@@ -1,20 +1,16 @@
 """What a report offers to a paper."""
 
-from collections.abc import Iterator, Sequence
-
-import matplotlib
-
-from hedgerow.study.sweep.grid import Sweep
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from . import paper_figures
 from .attack_report import DETECTION_CAPTION
-from .cautions import cautions
+from .document import Part, Plot, Section
 from .grouping import block_keys, blocks
-from .page import Page
-from .paper_folder import PaperFolder
-from .paper_tables import Board, Names, board_of, by_attacks, comparisons, most_seeds, scores
-from .results import Result, by, group
-from .scoreboard import WORST, Score, scoreboard
+from .paper_figures import Styles
+from .paper_tables import board_of, by_attacks, comparisons, most_seeds, scores
+from .results import Name, Names, Result, by, group
+from .scoreboard import WORST, Board, Score, column_name, scoreboard
 from .tuning import Tuning
 
 _ACROSS = {"byzantine": ("attackers", "the number of attackers"), "partition": ("heterogeneity", "the partition")}
@@ -26,96 +22,82 @@ _COMPARISONS = (
 )
 
 
-def write_paper(page: Page, sweep: Sweep, tuning: Tuning) -> None:
-    with matplotlib.rc_context(paper_figures.STYLE):  # pyright: ignore[reportArgumentType]
-        _Paper(page, sweep, tuning).write()
+def paper_sections(tuning: Tuning, labels: Mapping[str, str]) -> Iterator[Section]:
+    results, name = tuning.reported, Names({"none": "no attack", **labels})
+    styles = paper_figures.line_styles(group(results, lambda run: run.defence), name)
+    for label, suffix, block in _blocks(results):
+        parts = [*_tables(suffix, block, name, tuning), *_curves(suffix, block, name, styles)]
+        yield Section(label, parts, for_paper=True)
+    for setting, (_, words) in _ACROSS.items():
+        for label, suffix, block in _blocks(results, setting):
+            yield Section(f"{label}, by {words}", [*_against(setting, suffix, block, name, styles)], for_paper=True)
 
 
-class _Paper:
-    def __init__(self, page: Page, sweep: Sweep, tuning: Tuning) -> None:
-        self.page, self.tuning, self.names = page, tuning, Names(sweep.labels)
-        self.folder = PaperFolder(page, sweep.title, cautions(sweep, tuning.results) + tuning.cautions())
-        self.results = tuning.reported if sweep.cells else []
-        self.styles = paper_figures.line_styles(group(self.results, lambda run: run.defence), self.names)
+def _blocks(results: Sequence[Result], *across: str) -> Iterator[tuple[str, str, list[Result]]]:
+    """Each block that has an accuracy, with its label and a suffix that tells its files from the others'."""
+    keys = block_keys(results, within := ["strategy", "attack", *across])
+    differing = [key for key in keys if len({run.settings([key]) for run in results}) > 1]
+    for label, block in blocks(results, within).items():
+        finished = [run for run in block if run.percent is not None]
+        if finished and all(len(by(finished, setting)) > 1 for setting in across):
+            pairs = zip(differing, block[0].settings(differing), strict=True)
+            yield label, "".join(f" {key} {value}" for key, value in pairs), block
 
-    def write(self) -> None:
-        for suffix, block in self._sections(["strategy", "attack"]):
-            self._add_tables(suffix, block)
-            self._add_curves(suffix, block)
-        for setting in _ACROSS:
-            for suffix, block in self._sections(["strategy", "attack", setting]):
-                self._add_against(setting, suffix, block)
-        self.folder.close()
 
-    def _sections(self, within: list[str]) -> Iterator[tuple[str, list[Result]]]:
-        """Begins a section for each block that has an accuracy. The suffix tells its files from the others'."""
-        keys = block_keys(self.results, within)
-        differing = [key for key in keys if len(group(self.results, lambda run, key=key: run.settings([key]))) > 1]
-        for label, block in blocks(self.results, within).items():
-            finished = [run for run in block if run.percent is not None]
-            if finished and all(len(by(finished, setting)) > 1 for setting in within[2:]):
-                title = label + "".join(f", by {_ACROSS[setting][1]}" for setting in within[2:])
-                self.page.section(f"For a paper: {title}", numbered=False)
-                self.folder.section(title)
-                pairs = zip(differing, block[0].settings(differing), strict=True)
-                yield "".join(f" {key} {value}" for key, value in pairs), block
-
-    def _add_tables(self, suffix: str, block: Sequence[Result]) -> None:
-        config, accuracy = block[0].config, scoreboard(block)
-        boards = {
-            "accuracy": accuracy,
-            "backdoor success": board_of(block, lambda r: r.summary.get("backdoor_success")),
-        }
-        for key, name in _DETECTION.items():
-            boards[name] = board_of(block, lambda run, key=key: getattr(run.detection, key, None))
-        attackers = max(run.attackers for run in block)
-        threat = f"{attackers} attacker{'s' * (attackers != 1)}"
-        threat += f" among {config.clients} clients" * bool(config.clients)
+def _tables(suffix: str, block: Sequence[Result], name: Name, tuning: Tuning) -> Iterator[Part]:
+    config, accuracy = block[0].config, scoreboard(block)
+    boards = {"accuracy": accuracy, "backdoor success": board_of(block, lambda r: r.summary.get("backdoor_success"))}
+    for key, words in _DETECTION.items():
+        boards[words] = board_of(block, lambda run, key=key: getattr(run.detection, key, None))
+    attackers = max(run.attackers for run in block)
+    threat = f"{attackers} attacker{'s' * (attackers != 1)}" + f" among {config.clients} clients" * bool(config.clients)
+    caption = (
+        f"{config.scored_split.capitalize()} accuracy in percent after {config.rounds:,} rounds, with {threat}. "
+        f"{_spread(accuracy)} The worst case is the defence's lowest mean."
+    )
+    caption += " ≤ marks one that lacks some attacks." * any(row[WORST].partial for row in accuracy.values())
+    caption += " Each defence's settings were chosen on validation samples." * bool(block[0].tuned)
+    yield by_attacks(accuracy, block, name).titled(f"table{suffix}", caption)
+    if block[0].tuned:
+        caption = "Each candidate's mean score on the validation samples, under the attack that hurt it most."
+        yield tuning.choices_behind(block, name).titled(f"choices{suffix}", caption)
+    if board := boards["backdoor success"]:
+        caption = f"Backdoor success in percent, after the last round; lower is better. {_spread(board)}"
+        yield by_attacks(board, block, name, lower_wins=True).titled(f"backdoors{suffix}", caption)
+    if board := boards["detection AUC"]:
         caption = (
-            f"{config.scored_split.capitalize()} accuracy in percent after {config.rounds:,} rounds, with {threat}. "
-            f"{_spread(accuracy)} The worst case is the defence's lowest mean."
+            "Detection AUC in percent: the chance that the rule trusts an attacker less than an honest client of "
+            f"the same round, where 50 is no better than guessing. {_spread(board)}"
         )
-        caption += " ≤ marks one that lacks some attacks." * any(row[WORST].partial for row in accuracy.values())
-        caption += " Each defence's settings were chosen on validation samples." * bool(block[0].tuned)
-        self.folder.table(f"table{suffix}", caption, by_attacks(accuracy, block, self.names))
-        if block[0].tuned:
-            caption = "Each candidate's mean score on the validation samples, under the attack that hurt it most."
-            self.folder.table(f"choices{suffix}", caption, self.tuning.choices_behind(block, self.names))
-        if board := boards["backdoor success"]:
-            caption = f"Backdoor success in percent, after the last round; lower is better. {_spread(board)}"
-            self.folder.table(f"backdoors{suffix}", caption, by_attacks(board, block, self.names, lower_wins=True))
-        if board := boards["detection AUC"]:
-            caption = (
-                "Detection AUC in percent: the chance that the rule trusts an attacker less than an honest client of "
-                f"the same round, where 50 is no better than guessing. {_spread(board)}"
-            )
-            self.folder.table(f"detection{suffix}", caption, by_attacks(board, block, self.names))
-        caption = f"Every mean in percent, with its 95% confidence interval. {DETECTION_CAPTION}"
-        self.folder.numbers(f"scores{suffix}", caption, scores(boards))
-        if (tests := comparisons(accuracy)).rows:
-            self.folder.numbers(f"comparisons{suffix}", _COMPARISONS, tests)
+        yield by_attacks(board, block, name).titled(f"detection{suffix}", caption)
+    caption = f"Every mean in percent, with its 95% confidence interval. {DETECTION_CAPTION}"
+    yield scores(boards).titled(f"scores{suffix}", caption, folded=True)
+    if (tests := comparisons(accuracy)).rows:
+        yield tests.titled(f"comparisons{suffix}", _COMPARISONS, folded=True)
 
-    def _add_curves(self, suffix: str, block: Sequence[Result]) -> None:
-        finished = [run for run in block if run.percent is not None and len(run.curve)]
-        for attack, runs in by(finished, "attack").items():
-            caption = f"Accuracy during training: {self.names.column(attack, block)}."
-            caption += " Bands are 95% confidence intervals over seeds." * (len(by(runs, "seed")) > 1)
-            self.folder.figure(f"curves {attack}{suffix}", caption, paper_figures.curves(runs, self.styles))
 
-    def _add_against(self, setting: str, suffix: str, block: Sequence[Result]) -> None:
-        name, words = _ACROSS[setting]
-        attacks: dict[str, dict[str, dict[object, Score]]] = {}
-        for value, runs in by(block, setting).items():
-            defences = {run.config.strategy: run.defence for run in runs}
-            for rule, row in scoreboard(runs).items():
-                for attack, score in row.items():
-                    attacks.setdefault(attack, {}).setdefault(defences[rule], {})[value] = score
-        for attack, lines in attacks.items():
-            if (attack, setting) != ("none", "byzantine"):
-                caption = f"Final accuracy against {words}: {self.names(attack)}."
-                caption += " Bars are 95% confidence intervals over seeds." * (len(by(block, "seed")) > 1)
-                figure = paper_figures.against(setting, lines, self.styles, block[0].config.scored_split)
-                self.folder.figure(f"{name} {attack}{suffix}", caption, figure)
+def _curves(suffix: str, block: Sequence[Result], name: Name, styles: Styles) -> Iterator[Plot]:
+    finished = [run for run in block if run.percent is not None and len(run.curve)]
+    for attack, runs in by(finished, "attack").items():
+        caption = f"Accuracy during training: {column_name(attack, block, name)}."
+        caption += " Bands are 95% confidence intervals over seeds." * (len(by(runs, "seed")) > 1)
+        yield Plot(f"curves {attack}{suffix}", caption, partial(paper_figures.curves, runs, styles))
+
+
+def _against(setting: str, suffix: str, block: Sequence[Result], name: Name, styles: Styles) -> Iterator[Plot]:
+    stem, words = _ACROSS[setting]
+    attacks: dict[str, dict[str, dict[object, Score]]] = {}
+    for value, runs in by(block, setting).items():
+        defences = {rule: first.defence for rule, (first, *_) in by(runs, "strategy").items()}
+        for rule, row in scoreboard(runs).items():
+            for attack, score in row.items():
+                attacks.setdefault(attack, {}).setdefault(defences[rule], {})[value] = score
+    for attack, lines in attacks.items():
+        if (attack, setting) != ("none", "byzantine"):
+            caption = f"Final accuracy against {words}: {name(attack)}."
+            caption += " Bars are 95% confidence intervals over seeds." * (len(by(block, "seed")) > 1)
+            draw = partial(paper_figures.against, setting, lines, styles, block[0].config.scored_split)
+            yield Plot(f"{stem} {attack}{suffix}", caption, draw)
 
 
 def _spread(board: Board) -> str:

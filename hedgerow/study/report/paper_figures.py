@@ -1,7 +1,7 @@
 """Figures of one column's width, in which every defence can be told apart without colour."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from hedgerow.common.spec import parse_spec
 from hedgerow.tasks import PARTITIONS
 
 from .intervals import half_width
-from .results import Result, group
+from .results import Name, Result, group
 from .scoreboard import Score
 
 STYLE: dict[str, Any] = {"font.size": 8, "legend.fontsize": 7, "xtick.labelsize": 7, "ytick.labelsize": 7}
@@ -29,7 +29,7 @@ _LEGEND_CHARACTERS = 50
 Styles = Mapping[str, dict[str, Any]]
 
 
-def line_styles(defences: Iterable[str], name: Callable[[str], str]) -> Styles:
+def line_styles(defences: Iterable[str], name: Name) -> Styles:
     """A defence looks the same in every figure."""
     return {
         defence: {

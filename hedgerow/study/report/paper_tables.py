@@ -2,38 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from statistics import stdev
 
-from hedgerow.study.sweep.own_settings import without_parameters
-
 from .grouping import own_settings
 from .intervals import LEVEL, half_width, holm, paired
-from .results import Result, by
-from .scoreboard import WORST, Score, f_without_attack
+from .results import Name, Result, by
+from .scoreboard import WORST, Board, Score, column_name
 from .tables import Best, Cell, Table
 
-Board = Mapping[str, Mapping[str, Score]]
-"""By rule, and then by attack."""
-
 _MOST_ATTACKS_ACROSS = 7
-
-
-@dataclass(frozen=True)
-class Names:
-    """What a paper calls each spec."""
-
-    labels: Mapping[str, str]
-
-    def __call__(self, spec: str) -> str:
-        bare = without_parameters(spec)
-        if spec not in self.labels and bare in self.labels:
-            return f"{self.labels[bare]} ({spec.removeprefix(bare + ':')})"
-        return self.labels.get(spec, "no attack" if spec == "none" else spec)
-
-    def column(self, attack: str, block: Sequence[Result]) -> str:
-        return self(attack) + f_without_attack(block) * (attack == "none")
 
 
 def board_of(block: Sequence[Result], share: Callable[[Result], float | None]) -> Board:
@@ -52,15 +30,15 @@ def most_seeds(board: Board) -> int:
     return max(len(score.percents) for row in board.values() for score in row.values())
 
 
-def by_attacks(board: Board, block: Sequence[Result], names: Names, *, lower_wins: bool = False) -> Table:
+def by_attacks(board: Board, block: Sequence[Result], name: Name, *, lower_wins: bool = False) -> Table:
     """A row for each rule, unless there are too many attacks for that to fit a page."""
     attacks, owns, seeds = list(next(iter(board.values()))), own_settings(block), most_seeds(board)
     columns = [_marked([row[attack] for row in board.values()], seeds, -1 if lower_wins else 1) for attack in attacks]
     rows: list[list[Cell]] = [
-        [names(rule), *owns[rule].values(), *cells] for rule, *cells in zip(board, *columns, strict=True)
+        [name(rule), *owns[rule].values(), *cells] for rule, *cells in zip(board, *columns, strict=True)
     ]
     settings = [key.replace("_", " ") for key in next(iter(owns.values()))]
-    table = Table(["defence", *settings, *(names.column(attack, block) for attack in attacks)], rows)
+    table = Table(["defence", *settings, *(column_name(attack, block, name) for attack in attacks)], rows)
     return table.transposed() if len(attacks) > max(_MOST_ATTACKS_ACROSS, len(board)) else table
 
 

@@ -1,6 +1,6 @@
 """The runs in a run or sweep directory, arranged for comparison."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -12,10 +12,9 @@ import numpy as np
 from hedgerow.common.errors import InputError
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.participation import attackers_of
-from hedgerow.runs.provenance import Stage, read_stages
+from hedgerow.runs.provenance import Stage, attack_as_run, read_stages
 from hedgerow.runs.records import CONFIG, COSTS, read_config, read_metrics, read_summary, recent_metrics
-from hedgerow.runs.stored_attacks import attack_as_run
-from hedgerow.study.sweep.data_changes import digests_of, source_of
+from hedgerow.study.sweep.changes import digests_of, source_of
 from hedgerow.study.sweep.grid import Sweep
 from hedgerow.study.sweep.manifest import CANNOT_HOLD, MANIFEST, cell_path, last_line, read_failure, read_manifest
 from hedgerow.study.sweep.own_settings import without_parameters
@@ -24,9 +23,26 @@ from .detection import Detection, detection_of
 from .published import PublishedCell, published
 
 K = TypeVar("K", bound=Hashable)
+Name = Callable[[str], str]
 
 FAILED = "failed: "
+_WITH = " with "
 _TRUST_SIDE = 200
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a report calls each spec: its label, or else the spec itself."""
+
+    labels: Mapping[str, str]
+
+    def __call__(self, spec: str) -> str:
+        if spec not in self.labels and _WITH in spec:
+            return _WITH.join(map(self, spec.split(_WITH)))
+        bare = without_parameters(spec)
+        if spec not in self.labels and bare in self.labels:
+            return f"{self.labels[bare]} ({spec.removeprefix(bare + ':')})"
+        return self.labels.get(spec, spec)
 
 
 @dataclass
@@ -57,9 +73,18 @@ class Result:
     """By setting, its value and a mark for the content, where the file changed between the sweep's runs."""
 
     @property
+    def row(self) -> str:
+        """The rule, with any stages that go before it."""
+        return self._described(())
+
+    @property
     def defence(self) -> str:
-        """The rule, less any parameters that are tuned."""
-        return without_parameters(self.config.strategy) if "strategy" in self.tuned else self.config.strategy
+        """The same, less any parameters that are tuned."""
+        return self._described(self.tuned)
+
+    def _described(self, bare: Collection[str]) -> str:
+        specs = {"strategy": self.config.strategy, "stages": self.config.stages}
+        return _WITH.join(without_parameters(spec) if key in bare else spec for key, spec in specs.items() if spec)
 
     def settings(self, keys: Iterable[str]) -> tuple[Any, ...]:
         """As far as they tell experiments apart. A tuned value does not: it is an outcome."""
@@ -185,4 +210,9 @@ def group(results: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list
 
 
 def by(results: Iterable[Result], setting: str) -> dict[Any, list[Result]]:
-    return group(results, lambda result: getattr(result.config, setting))
+    """A rule with stages is not the rule without them, so `strategy` goes by both."""
+    return group(results, lambda result: result.row if setting == "strategy" else getattr(result.config, setting))
+
+
+def varies(results: Iterable[Result], setting: str) -> bool:
+    return len({getattr(result.config, setting) for result in results}) > 1

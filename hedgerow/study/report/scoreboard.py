@@ -1,7 +1,7 @@
 """Final accuracies, rule by attack."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from hedgerow.study.sweep.manifest import CANNOT_HOLD
 
 from .grouping import own_settings
 from .intervals import half_width
-from .results import Result, by
+from .results import Name, Result, by
 from .tables import Cell, Table
 
 WORST = "worst case"
@@ -48,6 +48,10 @@ class Score:
         return "" if self.published is None else f"({self.published:.2f})"
 
 
+Board = Mapping[str, Mapping[str, Score]]
+"""By rule, and then by attack."""
+
+
 def score_of(seeds: Sequence[Result]) -> Score:
     cell = seeds[0].published if seeds else None
     successes = [result.summary["backdoor_success"] for result in seeds if "backdoor_success" in result.summary]
@@ -83,19 +87,23 @@ def f_without_attack(block: Sequence[Result]) -> str:
     return f" (f={'/'.join(map(str, sorted({result.summary['f'] for result in told})))})" if told else ""
 
 
-def row_names(block: Sequence[Result]) -> dict[str, str]:
+def row_names(block: Sequence[Result], name: Name) -> dict[str, str]:
     """Each rule with the settings that are its own."""
     owns = own_settings(block).items()
-    return {rule: ", ".join([rule, *(f"{key}={value}" for key, value in own.items())]) for rule, own in owns}
+    return {rule: ", ".join([name(rule), *(f"{key}={value}" for key, value in own.items())]) for rule, own in owns}
 
 
-def ranking(block: Sequence[Result]) -> Table:
+def column_name(attack: str, block: Sequence[Result], name: Name) -> str:
+    return name(attack) + f_without_attack(block) * (attack == "none")
+
+
+def ranking(block: Sequence[Result], name: Name) -> Table:
     """The rules from the best worst case down, each with the attack that hurt it most."""
     rows: list[list[Cell]] = []
-    names = row_names(block)
+    names = row_names(block, name)
     for rule, row in scoreboard(block, ranked=True).items():
         worst = row.pop(WORST)
-        culprit = next((name for name, score in row.items() if worst.percents and score.mean == worst.mean), None)
+        culprit = next((name(key) for key, score in row.items() if worst.percents and score.mean == worst.mean), None)
         successes = [100 * score.backdoor_success for score in row.values() if score.backdoor_success is not None]
         unattacked = row["none"].mean if "none" in row else None
         rows.append([names[rule], worst.text, culprit, unattacked, max(successes, default=None)])

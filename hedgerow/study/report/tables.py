@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from hedgerow.common.text import printable
 
@@ -19,7 +20,15 @@ class Best(str):
 @dataclass
 class Table:
     header: list[str]
-    rows: list[list[Cell]]
+    rows: Sequence[Sequence[Cell]]
+    name: str = ""
+    caption: str = ""
+    folded: bool = False
+    """Too long to show at first, or to print in a paper."""
+
+    def titled(self, name: str, caption: str, *, folded: bool = False) -> "Table":
+        """As a part of a document."""
+        return replace(self, name=name, caption=caption, folded=folded)
 
     def texts(self) -> list[list[str]]:
         """The header and the rows, each cell on one line."""

@@ -1,7 +1,7 @@
 """Choosing each defence's settings on validation samples, by its worst case over the attacks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -11,7 +11,7 @@ from hedgerow.study.sweep.grid import Sweep
 from hedgerow.study.sweep.manifest import CANNOT_HOLD
 
 from .grouping import block_keys
-from .results import FAILED, Result, by, group
+from .results import FAILED, Name, Result, by, group
 from .tables import Best, Cell, Table
 
 # What a summary says without the test samples. Any other entry may be a score on them, such as a user's metric.
@@ -89,21 +89,21 @@ class Tuning:
         count = sum(contest.missing for contest in waiting)
         return [f"The test scores of {names} are held back until the choice is made, which takes {count} more runs."]
 
-    def choices_behind(self, block: Sequence[Result], name: Callable[[str], str] = str) -> Table:
+    def choices_behind(self, block: Sequence[Result], name: Name) -> Table:
         """Every candidate of the defences in this block, with its worst validation score."""
         paths, rows = {run.path for run in block}, []
-        keys = [key for key in self.keys if key != "strategy"]
+        keys = [key for key in self.keys if key not in ("strategy", "stages")]
         for contest in self.contests:
             if any(candidate.runs[0].path in paths for candidate in contest.candidates):
                 for candidate in contest.candidates:
-                    config = candidate.runs[0].config
-                    settings = [name(config.strategy), *(str(getattr(config, key)) for key in keys)]
+                    run = candidate.runs[0]
+                    settings = [name(run.row), *(str(getattr(run.config, key)) for key in keys)]
                     rows.append([*settings, *_outcome(contest, candidate, name)])
         header = ["defence", *(key.replace("_", " ") for key in keys), "worst validation score", "under", "outcome"]
         return Table(header, rows)
 
 
-def _outcome(contest: Contest, candidate: Candidate, name: Callable[[str], str]) -> list[Cell]:
+def _outcome(contest: Contest, candidate: Candidate, name: Name) -> list[Cell]:
     if candidate.fault or contest.missing:
         return [None, None, excerpt(candidate.fault or "undecided", 60)]
     accuracy, gain, attack = candidate.worst

@@ -12,9 +12,12 @@ from hedgerow.runs.records import SUMMARY
 
 from .grid import as_cell
 from .manifest import cell_path, reason_for, record_failure
+from .parcel import unpack
 
 
-def run_on_cluster(cells: Mapping[str, Config], directory: Path, address: str) -> Generator[str, None, None]:
+def run_on_cluster(
+    cells: Mapping[str, Config], directory: Path, address: str, parcel: bytes
+) -> Generator[str, None, None]:
     """Yields each cell's name as it ends. A cell's files come back when it has finished."""
     with ray_session(address) as ray:
         # A new worker for each cell, so that none inherits another's memory.
@@ -22,7 +25,7 @@ def run_on_cluster(cells: Mapping[str, Config], directory: Path, address: str) -
         has_gpus = bool(ray.cluster_resources().get("GPU"))
         running = {
             task.options(num_cpus=config.threads or 1, num_gpus=int(has_gpus and config.device != "cpu")).remote(
-                config
+                config, parcel
             ): name
             for name, config in cells.items()
         }
@@ -41,7 +44,8 @@ def run_on_cluster(cells: Mapping[str, Config], directory: Path, address: str) -
             yield name
 
 
-def _run_cell(config: Config) -> dict[str, bytes]:
+def _run_cell(config: Config, parcel: bytes) -> dict[str, bytes]:
+    unpack(parcel)
     with tempfile.TemporaryDirectory() as folder:
         run_experiment(as_cell(config), Path(folder))
         # The summary marks a run as finished, so it is last.

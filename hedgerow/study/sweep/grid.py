@@ -23,6 +23,10 @@ from .shards import WHOLE, Shard
 SWEEP_PRESETS = Path(__file__).parent / "presets"
 MAX_CELLS = 100_000
 FIGURES = ("partition", "attackers", "batch-size", "loss", "ranking")
+_OWN_KEYS = ("title", "figures", "tune", "labels", "grid")
+
+Source = str | Mapping[str, Any]
+"""A file, a preset, or the table that a file would hold."""
 
 
 class InvalidCell(NamedTuple):
@@ -74,8 +78,8 @@ def cell_name(config: Config) -> str:
     """Readable, and different whenever the experiment is, so that changed settings never reuse a result."""
     identity = config.model_dump(mode="json", exclude=set(OPERATIONAL))
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
-    words = (config.dataset, config.algorithm, config.partition, config.strategy, config.attack)
-    return "_".join(re.sub(r"[^a-z0-9.]+", "-", word)[:32] for word in words) + f"_{digest}"
+    words = (config.dataset, config.algorithm, config.partition, config.strategy, config.stages, config.attack)
+    return "_".join(re.sub(r"[^a-z0-9.]+", "-", word)[:32] for word in words if word) + f"_{digest}"
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ def as_cell(config: Config) -> Config:
 
 
 def read_sweep(
-    source: str, overrides: Mapping[str, Any] | None = None, filters: Sequence[str] = (), history: History = NEW
+    source: Source, overrides: Mapping[str, Any] | None = None, filters: Sequence[str] = (), history: History = NEW
 ) -> Sweep:
     """A list in `overrides` adds or replaces an axis. `filters` are KEY=VALUE: any value of a key, and every key."""
     overrides = dict(overrides or {})
@@ -122,9 +126,11 @@ def read_sweep(
     return replace(sweep, overrides=lasting, described=frozenset(described))
 
 
-def _read(source: str, overrides: Mapping[str, Any], filters: Sequence[str], history: History) -> Sweep:
-    table, overrides = read_source(source, SWEEP_PRESETS), dict(overrides)
-    tune, labels = _tuned_keys(overrides.pop("tune", table.pop("tune", []))), _labels(table.pop("labels", {}))
+def _read(source: Source, overrides: Mapping[str, Any], filters: Sequence[str], history: History) -> Sweep:
+    table = read_source(source, SWEEP_PRESETS) if isinstance(source, str) else dict(source)
+    source, overrides = source if isinstance(source, str) else "this sweep", dict(overrides)
+    table |= {key: overrides.pop(key) for key in _OWN_KEYS if key in overrides}
+    tune, labels = _tuned_keys(table.pop("tune", [])), _labels(table.pop("labels", {}))
     labels = {renamed(spec, NAME, history.recommended): label for spec, label in labels.items()}
     table = ({"evaluate_on": "both"} if tune else {}) | table
     title, figures = str(table.pop("title", Path(source).stem)), _as_list(table.pop("figures", []))
@@ -254,5 +260,5 @@ def _filtered(cells: list[_Cell], filters: Iterable[str], history: History) -> l
 
 def _spellings(config: Config, key: str) -> set[str]:
     """A spec matches whole, or by its name alone."""
-    text = str(getattr(config, key)).lower()
+    text = str(getattr(config, key)).lower() or "none"
     return {text, text.partition(":")[0]}

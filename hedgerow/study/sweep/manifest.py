@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from hedgerow.common.errors import CannotHoldError, HedgerowError, InputError
 from hedgerow.common.files import write_atomically
 from hedgerow.experiment.config import Config
-from hedgerow.experiment.migrations import migrated
-from hedgerow.experiment.recommended import FIRST, NAME, TODAY, holds
+from hedgerow.experiment.migrations import manifest_of_format_1
+from hedgerow.experiment.recommended import TODAY
 from hedgerow.experiment.sources import SETTINGS_VERSION, require_version
 from hedgerow.runs.records import read_json
 
@@ -92,18 +92,9 @@ def _stored(directory: Path) -> _Manifest:
         manifest = _Manifest.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path} is damaged: it has no valid {error.errors()[0]['loc'][0]}") from error
-    return _from_version_1(manifest) if manifest.format_version == 1 else manifest
-
-
-def _from_version_1(manifest: _Manifest) -> _Manifest:
-    whole = {name: cell for name, cell in manifest.cells.items() if isinstance(cell, dict)}
-    update = {
-        "format_version": SETTINGS_VERSION,
-        "cells": manifest.cells | {name: migrated(cell) for name, cell in whole.items()},
-        "recommended": FIRST if holds(NAME, whole.values()) else TODAY,
-        "predates": True,
-    }
-    return manifest.model_copy(update=update)
+    if manifest.format_version == 1:
+        return manifest.model_copy(update=manifest_of_format_1(manifest.cells) | {"format_version": SETTINGS_VERSION})
+    return manifest
 
 
 def add_to_manifest(directory: Path, sweep: Sweep) -> None:

@@ -15,6 +15,11 @@ TUNABLE = [
 OWN = [*TUNABLE, "plugins"]
 
 
-def without_parameters(strategy: str) -> str:
-    """`momentum+krum` for `momentum:beta=0.5+krum:f=3`. The plus of 1e+3 is part of a number."""
-    return "+".join(link.partition(":")[0].strip() for link in re.split(r"\+(?!\d)", strategy))
+def links_of(chain: str) -> list[str]:
+    """The plus of 1e+3 is part of a number."""
+    return re.split(r"\+(?!\d)", chain)
+
+
+def without_parameters(chain: str) -> str:
+    """`momentum+krum` for `momentum:beta=0.5+krum:f=3`."""
+    return "+".join(link.partition(":")[0].strip() for link in links_of(chain))

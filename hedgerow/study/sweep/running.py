@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from hedgerow.aggregation.stages import STAGES
 from hedgerow.algorithms import make_algorithm
 from hedgerow.attacks import make_attack
 from hedgerow.common.devices import parse_device
@@ -20,11 +21,13 @@ from hedgerow.server.stopping import StopSignals
 from hedgerow.strategies.chain import build_rule
 from hedgerow.tasks import DATASETS, PARTITIONS
 
-from .code_changes import CodeWatch, settle_changes
+from .changes import ChangeWatch, changed_cells, policy, settle_changes
 from .grid import Sweep
 from .manifest import MANIFEST, add_to_manifest, cell_path, failure_path, read_failure, record_failure
+from .own_settings import links_of
+from .parcel import packed
 from .shards import claimed, taking_turns
-from .workers import gpus_for, run_here
+from .workers import default_together, gpus_for, run_here
 
 OnCell = Callable[[str, str | None], None]
 """Called with a cell's name when it ends, and with the reason if it failed."""
@@ -38,6 +41,7 @@ def check_names(sweep: Sweep) -> None:
         "algorithm": make_algorithm,
         "attack": make_attack,
         "strategy": lambda spec: build_rule(spec, f=0),
+        "stages": lambda specs: [STAGES.build(spec) for spec in links_of(specs) if specs],
         "device": parse_device,
     }
 
@@ -73,12 +77,25 @@ def unfinished(sweep: Sweep, directory: Path) -> dict[str, Config]:
     return {name: config for name, config in sweep.own_cells.items() if not summary_of(directory, name)}
 
 
+def still_to_run(sweep: Sweep, directory: Path) -> dict[str, Config]:
+    """The unfinished cells and those that will start again, unless the sweep is refused. Nothing is written."""
+    check_names(sweep)
+    changed, _ = changed_cells(sweep, directory)
+    again = changed if policy(sweep) == "restart" else ()
+    return unfinished(sweep, directory) | {name: config for name, config in sweep.own_cells.items() if name in again}
+
+
 def default_jobs(sweep: Sweep) -> int:
     return len(gpus_for(sweep.cells)) or psutil.cpu_count(logical=False) or 1
 
 
 def run_sweep(
-    sweep: Sweep, directory: Path, jobs: int, on_cell: OnCell, ray_address: str | None = None, together: int = 1
+    sweep: Sweep,
+    directory: Path,
+    jobs: int | None,
+    on_cell: OnCell,
+    ray_address: str | None = None,
+    together: int | None = 1,
 ) -> dict[str, str]:
     """Run what is unfinished, resuming cells that were stopped. Returns the reason for each failed cell."""
     check_names(sweep)
@@ -92,15 +109,17 @@ def run_sweep(
             cells = unfinished(sweep, directory)
             if not ray_address:
                 _fetch({(config.dataset, config.data_version): config for config in cells.values()}.values())
-        watch = CodeWatch(sweep, directory)
+        watch, parcel = ChangeWatch(sweep, directory), packed(cells.values())
         for name in cells:
             failure_path(directory, name).unlink(missing_ok=True)
         if ray_address:
             from .cluster import run_on_cluster
 
-            ended = run_on_cluster(cells, directory, ray_address)
+            ended = run_on_cluster(cells, directory, ray_address, parcel)
         else:
-            ended = run_here(cells, directory, jobs, together, signals)
+            ended = run_here(
+                cells, directory, jobs or default_jobs(sweep), together or default_together(cells), signals, parcel
+            )
         try:
             for name in ended:
                 if not summary_of(directory, name):

@@ -5,11 +5,12 @@ import math
 import multiprocessing
 import sys
 from collections import defaultdict
-from collections.abc import Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -25,11 +26,21 @@ from hedgerow.server.stopping import Stopped, StopSignals
 
 from .grid import as_cell
 from .manifest import cell_path, reason_for, record_failure
+from .parcel import unpack
 
 log = logging.getLogger(__name__)
 
 # Rules import these on first use, which would take longer than a small cell's training.
 _SLOW_IMPORTS = ("scipy.cluster.hierarchy",)
+
+
+def _start(target: Callable[..., None], *arguments: object) -> BaseProcess:
+    """With the caller's script hidden. The child would run it again, and gets what it needs in a parcel instead."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        return start_child(target, *arguments, preload=_SLOW_IMPORTS)
+    finally:
+        sys.modules["__main__"] = main
 
 
 def gpus_for(cells: Mapping[str, Config]) -> list[torch.device]:
@@ -43,7 +54,7 @@ def _probed_gpus() -> list[torch.device]:
     answers, sender = multiprocessing.Pipe(duplex=False)
     with answers:
         with sender:
-            child = start_child(_send_usable_gpus, sender, preload=_SLOW_IMPORTS)
+            child = _start(_send_usable_gpus, sender)
         child.join()
         if child.exitcode:
             raise HedgerowError(f"cannot try the CUDA devices: {_ending(child.exitcode)}; set device = cpu")
@@ -60,7 +71,7 @@ def default_together(cells: Mapping[str, Config]) -> int:
 
 
 def run_here(
-    cells: Mapping[str, Config], directory: Path, jobs: int, together: int, signals: StopSignals
+    cells: Mapping[str, Config], directory: Path, jobs: int, together: int, signals: StopSignals, parcel: bytes
 ) -> Generator[str, None, None]:
     """Yields each cell's name as it ends."""
     waiting, gpus = batches(cells, min(together, math.ceil(len(cells) / jobs))), gpus_for(cells)
@@ -71,7 +82,7 @@ def run_here(
                 if waiting and slot not in running:
                     configs = {name: _placed(cells[name], slot, gpus) for name in waiting.pop(0)}
                     with signals.held_back():
-                        running[slot] = list(configs), start_child(_work, configs, directory, preload=_SLOW_IMPORTS)
+                        running[slot] = list(configs), _start(_work, configs, directory, parcel)
             wait([process.sentinel for _, process in running.values()])
             for slot, (names, process) in list(running.items()):
                 if process.exitcode is None:
@@ -110,18 +121,20 @@ def _placed(config: Config, slot: int, gpus: Sequence[torch.device]) -> Config:
     return as_cell(config).model_copy(update={"device": device})
 
 
-def _work(configs: Mapping[str, Config], directory: Path) -> None:
+def _work(configs: Mapping[str, Config], directory: Path, parcel: bytes) -> None:
     try:
         if len(configs) > 1:
+            unpack(parcel)
             run_together({cell_path(directory, name): config for name, config in configs.items()})
         else:
-            _run_alone(*next(iter(configs.items())), directory)
+            _run_alone(*next(iter(configs.items())), directory, parcel)
     except Stopped as stop:
         sys.exit(stop.exit_code)
 
 
-def _run_alone(name: str, config: Config, directory: Path) -> None:
+def _run_alone(name: str, config: Config, directory: Path, parcel: bytes) -> None:
     try:
+        unpack(parcel)
         with explaining_out_of_memory():
             run_experiment(config, cell_path(directory, name), resume=True)
     except Exception as error:  # One failed cell stops no other.
