@@ -72,7 +72,7 @@ class AttackWork(Protocol):
 
 
 class TrainingHooks(NamedTuple):
-    """How an attack alters local training. The functions get a whole cohort, with a leading axis for its members."""
+    """What alters local training. An attack's functions get a whole cohort, with a leading axis for its members."""
 
     on_batch: OnBatch | None = None
     on_gradient: OnGradient | None = None
@@ -82,6 +82,8 @@ class TrainingHooks(NamedTuple):
     """A local step whose loss is past this has no gradient. Zero is no limit."""
     may_draw: bool = False
     """Whether the functions may use the global generators."""
+    on_step: Callable[[int, Tensor, Tensor], None] | None = None
+    """A stage's. It gets one client's id, descent and weights, so the clients train one at a time."""
 
 
 def takes_cohorts(on_batch: Hook) -> Hook:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from hedgerow.attacks.attack import Moment, alter_update, shared_draws
 from hedgerow.client.attacking import MemberWork
 from hedgerow.common.errors import InputError
 from hedgerow.common.modules import copy_to_train
-from hedgerow.common.randomness import Purpose, globals_seeded, stream
+from hedgerow.common.randomness import Purpose, globals_seeded, stream, torch_seeded
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.config import Training
 from hedgerow.tasks import Dataset, Samples
@@ -73,6 +74,7 @@ class Client(Trainer):
         knowledge: Knowledge,
     ) -> Tensor:
         assert self._model is not None
+        seeded = globals_seeded if self.hooks.may_draw else torch_seeded
         losses, carried.reported = out.new_full((len(out),), math.nan), [{} for _ in out]
         for place, (shard, random) in enumerate(zip(self.shards, _attack_streams(self, round_number), strict=True)):
             member, memory = copy.copy(self), None if carried.memory is None else carried.memory[place : place + 1]
@@ -81,7 +83,7 @@ class Client(Trainer):
             _, for_globals, own = random.spawn(3)
             told = {key: value.clone() for key, value in knowledge.items()}
             work = MemberWork(round_number, rate, weights, told, own, member, self._model, self._sends_gradients, given)
-            with globals_seeded(for_globals, out.device), torch.enable_grad():
+            with seeded(for_globals, out.device), torch.enable_grad():
                 update = attack.train(work)
             if not isinstance(update, Tensor) or update.shape != weights.shape:
                 raise InputError(
@@ -118,8 +120,8 @@ def attack_with(
                 client.train(*work, carried.for_rehearsal())
                 if not out.isfinite().all():
                     return None, memory
-                scene = Scene(max(client.settings.clients, 2), len(out), round=round_number, model=weights)
-                knowledge = attacker.observe(out, scene)
+                scene = Scene(max(client.settings.clients, 2), len(out), round=round_number, model=weights, own=out)
+                knowledge = attacker.observe(out, replace(scene, trained=client.layout.trained, layout=client.layout))
             if not attacker.trains:
                 attacker.forge_into(out, knowledge, _attack_streams(client, round_number))
     return client.update(*work, carried, knowledge), None if memory is None else attacker.state()

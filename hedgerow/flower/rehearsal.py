@@ -13,9 +13,9 @@ from torch import Tensor
 
 from hedgerow.attacks import Attack, InformedAttack, Scene, make_attack
 from hedgerow.attacks.attack import Moment, alter_update, is_active, seed_attack, shared_draws, terms_of
+from hedgerow.attacks.work import on_each_gradient
 from hedgerow.common.errors import InputError, unknown
 from hedgerow.common.layout import Layout
-from hedgerow.common.mistakes import refuse_copy
 from hedgerow.common.randomness import Purpose, globals_seeded, stream
 from hedgerow.common.tensors import pack, unpack
 from hedgerow.strategies.chain import make_rule
@@ -123,46 +123,57 @@ class _Rehearsal(Alteration):
 
     def _forge(self, attack: Attack, update: Tensor, training: Training, layout: Layout, number: int) -> None:
         node = zlib.crc32(str(training.context.node_config.get(_PARTITION, training.context.node_id)).encode())
-        own_random = stream(self.seed, Purpose.ATTACK, node, number)
-        knowledge = {}
-        spies = isinstance(attack, InformedAttack) and self.knowledge != "own"
-        if not spies and attack.defines("check") and _PARTITIONS in training.context.node_config:
-            attackers, honest = self._sides(training.context)
-            attack.check(Scene(len(attackers + honest), len(attackers)))
+        own_random, knowledge = stream(self.seed, Purpose.ATTACK, node, number), {}
         if isinstance(attack, InformedAttack):
-            seen, scene = update[None], Scene(clients=2, attackers=1)
-            if spies:
-                seen, scene = self._spy(training, layout, number)
-                attack.check(scene)
-            model = _vector(training.start, layout)
-            context = RoundContext(round=number, model=model[: layout.trained])
-            rule = scene.rule and scene.rule.in_round(context)
-            scene = replace(scene, rule=rule, trained=layout.trained, layout=layout, round=number, model=model)
+            seen, scene = self._view(attack, update, training, layout, number)
             with shared_draws(attack, Moment.OBSERVING, number):
                 knowledge = attack.observe(seen, scene)
-        if attack.trains:
+        else:
+            self._check(attack, training.context)
+        if attack.defines("on_gradient") and attack.trains:
             with globals_seeded(stream(self.seed, Purpose.PLUGIN_TRAINING, node, number)):
-                descent = update[None, : layout.trained]
-                refuse_copy("on_gradient", attack.on_gradient(descent), descent)
+                on_each_gradient(attack.on_gradient)(update[None, : layout.trained])
         if isinstance(attack, InformedAttack):
             with shared_draws(attack, Moment.FORGING, number):
                 attack.forge_into(update[None], knowledge, [own_random])
         alter_update(attack, update, own_random)
 
-    def _spy(self, training: Training, layout: Layout, number: int) -> tuple[Tensor, Scene]:
-        """The honest updates that the attackers know. Each attacker trains them with the same seeds, so all agree."""
+    def _check(self, attack: Attack, context: Context) -> None:
+        """For attackers who work alone. Only a simulation tells them the federation's size."""
+        if attack.defines("check") and _PARTITIONS in context.node_config:
+            attackers, honest = self._sides(context)
+            attack.check(Scene(len(attackers + honest), len(attackers)))
+
+    def _view(
+        self, attack: InformedAttack, update: Tensor, training: Training, layout: Layout, number: int
+    ) -> tuple[Tensor, Scene]:
+        model = _vector(training.start, layout)
+        scene = Scene(2, 1, trained=layout.trained, round=number, model=model, layout=layout)
+        if self.knowledge == "own":
+            self._check(attack, training.context)
+            return update[None], replace(scene, own=update[None])
+        attackers, honest = self._sides(training.context)
+        if not (watched := attackers if self.knowledge == "colluding" else honest):
+            raise InputError("omniscient attackers need at least one honest node")
+        own = seen = self._spy(watched, training, layout, number)
+        if watched is honest:
+            own = self._spy(attackers, training, layout, number) if attack.needs_own_updates else None
+        context = RoundContext(round=number, model=model[: layout.trained])
+        rule = make_rule(self.rule, len(attackers), self.seed).in_round(context) if self.rule else None
+        ids = attackers + honest
+        attack.check(scene := replace(scene, clients=len(ids), attackers=len(attackers), rule=rule, ids=ids, own=own))
+        return seen, scene
+
+    def _spy(self, nodes: list[int], training: Training, layout: Layout, number: int) -> Tensor:
+        """These nodes' honest updates. Each attacker trains them with the same seeds, so all agree."""
         assert training.train_as
         context, rows = training.context, []
-        attackers, honest = self._sides(context)
-        for node in attackers if self.knowledge == "colluding" else honest:
+        for node in nodes:
             other = _as_node(context, node)
             with globals_seeded(stream(self.seed, Purpose.TRAINING, node, number)):
                 rows.append(_vector(training.changes(training.train_as(other)), layout))
             context.state.update({f"{_STATE}.{node}.{name}": record for name, record in other.state.items()})
-        if not rows:
-            raise InputError("omniscient attackers need at least one honest node")
-        rule = make_rule(self.rule, len(attackers), self.seed) if self.rule else None
-        return torch.stack(rows), Scene(len(attackers + honest), len(attackers), rule, ids=attackers + honest)
+        return torch.stack(rows)
 
     def _sides(self, context: Context) -> tuple[list[int], list[int]]:
         """The attackers' partitions, and the honest ones."""

@@ -41,7 +41,6 @@ class Recipe(Protocol):
 class Trainer:
     hooks = HONEST
     """An attack that is mixed in overrides these."""
-    _may_be_sparse = True
 
     def __init__(
         self,
@@ -71,7 +70,7 @@ class Trainer:
         )
         self.descent.precision = PRECISIONS[settings.precision]
         self._padded_to = settings.batch_size if self._pads() else 0
-        self._sparse = sparse_steps(settings, self.descent, dataset, samples) if self._may_be_sparse else None
+        self._sparse = sparse_steps(settings, self.descent, dataset, samples)
 
     def _pads(self) -> bool:
         """Whether short batches are padded, so that unequal clients share each call.
@@ -126,8 +125,9 @@ class Trainer:
         memory = nothing.expand(len(out), -1) if carried.memory is None else carried.memory
         broadcast = nothing if carried.broadcast is None else carried.broadcast
         carried.reported = []
-        plugin, alone = plugin_classes(type(self._recipe)) or hooks.may_draw, False
-        sparse = partial(self._sparse_steps, hooks) if self._sparse and (hooks.sign or not hooks.on_gradient) else None
+        plugin, alone = plugin_classes(type(self._recipe)) or hooks.may_draw, bool(hooks.on_step)
+        sees_steps = hooks.on_step or (hooks.on_gradient and not hooks.sign)
+        sparse = partial(self._sparse_steps, hooks) if self._sparse and not sees_steps else None
         manner = 0 if hooks.on_batch else self._padded_to, hooks.loss_limit, sparse
         while start < len(out):
             # Equal chunks, so that no small last one wastes a pass.
@@ -199,7 +199,11 @@ class Trainer:
         shards: Sequence[Shard],
     ) -> Tensor:
         inputs, labels = self.batch(rows, randoms, hooks)
-        return self._descend(hooks, rows, weights, inputs, self._targets(labels, shards), randoms, out, moved)
+        losses = self._descend(hooks, rows, weights, inputs, self._targets(labels, shards), randoms, out, moved)
+        if hooks.on_step:
+            trained = self.layout.trained
+            hooks.on_step(shards[0].client, out[0, :trained], weights.reshape(-1)[:trained].clone())
+        return losses
 
     def _gradients_of_models(
         self, rows: np.ndarray, weights: Tensor, randoms: Randoms, out: Tensor, _: Statistics, shards: Sequence[Shard]

@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,11 +25,17 @@ def run(out, **settings):
     return run_experiment(Config.of(SMALL | settings), Path(out)).summary
 
 
-def told(spec, *scenes, honest):
+def sent(spec, *scenes, honest, descent):
+    """The update after one local step along `descent`."""
+
+    def train(on_gradient=lambda _: None):
+        on_gradient(step := descent.clone()[None])
+        return step[0]
+
     attack = make_attack(spec)
-    for scene in scenes:
-        attack.forge_into(torch.empty(1, honest.shape[1]), attack.observe(honest, scene), [None])
-    return attack
+    knowledge = [attack.observe(honest, scene) for scene in scenes][-1]
+    attack.on_update(update := attack.train(SimpleNamespace(train=train, knowledge=knowledge)), None)
+    return update.tolist()
 
 
 def test_the_blended_trigger_is_one_pattern_at_the_opacity_given():
@@ -53,15 +60,13 @@ def test_model_replacement_scales_by_the_clients_over_the_attackers():
 
 
 def test_the_constrained_backdoor_has_the_median_honest_length():
-    attack = told("constrained-backdoor", Scene(5, 2), honest=torch.diag(torch.tensor([1.0, 10, 90])))
-    attack.on_update(update := torch.tensor([3.0, 0, 4]), None)
-    assert update.tolist() == pytest.approx([6, 0, 8])
+    honest, descent = torch.diag(torch.tensor([1.0, 10, 90])), torch.tensor([3.0, 0, 4])
+    assert sent("constrained-backdoor", Scene(5, 2), honest=honest, descent=descent) == pytest.approx([6, 0, 8])
 
 
 def test_neurotoxin_avoids_the_coordinates_that_moved_most():
     scenes = Scene(5, 2, model=torch.full((4,), 9.0)), Scene(5, 2, model=torch.tensor([10.0, 2, 14, 9]))
-    told("neurotoxin:top=0.5", *scenes, honest=torch.ones(3, 4)).on_gradient(descent := torch.ones(1, 4))
-    assert descent.tolist() == [[1, 0, 0, 1]]
+    assert sent("neurotoxin:top=0.5", *scenes, honest=torch.ones(3, 4), descent=torch.ones(4)) == [1, 0, 0, 1]
 
 
 @pytest.mark.parametrize("attack", ["neurotoxin:knowledge=colluding", "distributed-backdoor", "constrained-backdoor"])
@@ -87,7 +92,7 @@ def test_a_targeted_flip_is_measured_on_its_source():
 
 @pytest.mark.parametrize(
     "attack",
-    ["targeted-flip:source=0", "targeted-flip:classes=10", "distributed-backdoor:size=1", "neurotoxin:jitter=1"],
+    ["targeted-flip:source=0", "targeted-flip:classes=10", "distributed-backdoor:size=1"],
 )
 def test_impossible_ones_are_refused(attack):
     with pytest.raises(InputError):

@@ -59,7 +59,7 @@ def test_adaptive_follows_equations_12_to_15(linkage, seed):
     forged = forge("adaptive", honest, rule)
     np.testing.assert_allclose(forged, tau * direction, atol=1e-9)
     everyone = np.vstack([honest, *[forged] * 5])
-    assert rule.threshold(np.linalg.norm(everyone, axis=1)) == pytest.approx(tau)
+    assert rule.clipping_radius_for(np.linalg.norm(everyone, axis=1)) == pytest.approx(tau)
 
 
 @pytest.mark.parametrize("honest", [np.ones((15, 9)), np.ones((1, 9)), np.array([[1.0, 0], [-0.9, 0], [1, 0]])])

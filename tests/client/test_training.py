@@ -97,7 +97,7 @@ def test_cohort_matches_torch_optim(batching, factory, algorithm, steps, rate):
 def test_training_attacks_match_their_definitions(attack, change, algorithm, steps, rate):
     model = build_model("reference", Digits(), 0)
     out, client = train(model, kind=make_attack(attack).mixed_into(Client), algorithm=algorithm)
-    assert isinstance(client, Client) and isinstance(client, type(make_attack(attack)))
+    assert isinstance(client, Client) and isinstance(client.attack, type(make_attack(attack)))
     torch.testing.assert_close(out, torch.stack([plain_sgd(model, k, steps, rate, **change) for k in ROWS]))
 
 

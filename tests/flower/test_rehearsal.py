@@ -11,7 +11,7 @@ from plain_flower import APIS, START, TRUTH, Nodes, descend, gap
 from scipy import stats
 
 from hedgerow import InputError, attacked, protect
-from hedgerow.attacks import ATTACKS, Attack, InformedAttack
+from hedgerow.attacks import ATTACKS, InformedAttack
 
 MESSAGE, OLDER = APIS.values()
 HONEST = np.array([descend(node, START)["0"] for node in range(7)])
@@ -66,6 +66,12 @@ def test_attackers_send_what_the_formula_gives(rehearse, attack, knowledge, forg
     np.testing.assert_array_equal(sent[2:], HONEST[2:])
 
 
+@pytest.mark.parametrize("knowledge", ["colluding", "omniscient"])
+def test_an_attack_that_asks_for_its_own_update_gets_it(rehearse, knowledge):
+    sent = rehearse(descend, "stall:strength=0,noise=0,own=1", [0, 1], knowledge=knowledge)
+    assert all(any(np.allclose(row, own, atol=1e-6) for own in HONEST[:2]) for row in sent[:2])
+
+
 def test_colluders_agree_though_their_training_is_random(rehearse):
     def train(node, arrays):
         return {key: np.random.normal(size=array.shape) for key, array in arrays.items()}
@@ -117,7 +123,7 @@ def test_an_attacker_keeps_the_state_of_each_node_that_it_trains_as():
     assert [count for node, count in calls if node == 1] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
 
 
-@pytest.mark.parametrize("attack", [name for name, kind in ATTACKS.items() if kind.on_batch is Attack.on_batch])
+@pytest.mark.parametrize("attack", [name for name, kind in ATTACKS.items() if not kind.defines("on_batch", "train")])
 def test_every_attack_on_updates_can_be_rehearsed_against_a_rule(api, attack):
     app = attacked(api.app(descend), attack, [0, 1], knowledge="omniscient", rule="trimmed-mean")
     strategy = protect(api.make("FedAvg", START, fraction_evaluate=0.0), "trimmed-mean", f=2)
