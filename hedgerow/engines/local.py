@@ -105,9 +105,9 @@ class _Exchange:
         self.federation, self.assignment, clients = federation, assignment, assignment.clients
         attackers = federation.plan.adversary.attacking(assignment.round, clients)
         self.places = {client: place for place, client in enumerate(dict.fromkeys([*attackers, *clients]))}
-        self.result = Updates(list(clients), federation.matrix, {k: len(federation.rows[k]) for k in clients})
-        self.result.versions = [assignment.round] * len(clients)
-        self.result.samples |= {k: claimed_samples(federation.plan.attack, self.result.samples[k]) for k in attackers}
+        samples = {k: len(federation.rows[k]) for k in clients}
+        samples |= {k: claimed_samples(federation.plan.attack, samples[k]) for k in attackers}
+        self.result = Updates(list(clients), federation.matrix, samples, versions=[assignment.round] * len(clients))
         self.losses: list[tuple[Sequence[int], Tensor]] = []
         self.refused: dict[int, str] = {}
 
