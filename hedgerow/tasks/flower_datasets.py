@@ -4,7 +4,7 @@ import ast
 import copy
 import hashlib
 import inspect
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ _CONSTANTS = {"true": True, "false": False, "none": None}
 
 class FlowerPartition(Partition):
     """Deals with a partitioner of Flower Datasets, which sees each sample's label and nothing else."""
-
-    needs_classes: ClassVar[bool] = False
 
     def partitioner(self, clients: int, seed: int) -> Any:
         """A new one, with no data set yet."""
@@ -75,7 +73,8 @@ class Named(FlowerPartition):
             call = ast.parse(self.call if "(" in self.call else f"{self.call}()", mode="eval").body
             if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
                 raise ValueError
-            self.kind, self.arguments = call.func.id.lower(), {key.arg: _literal(key.value) for key in call.keywords}
+            self.kind = call.func.id.lower()
+            self.arguments = {str(key.arg): _literal(key.value) for key in call.keywords}
         except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
             raise InputError(
                 f"{excerpt(self.call, 60)!r} is no partitioner; write one as flower:DirichletPartitioner(alpha=0.5)"
@@ -115,6 +114,8 @@ def spec_of(partitioner: Any) -> str:
 
     class Given(FlowerPartition):
         """A partitioner that was given as an object."""
+
+        needs_classes = "partition_by" in held
 
         def partitioner(self, clients: int, seed: int) -> Any:
             return copy.deepcopy(partitioner)

@@ -73,7 +73,7 @@ def test_a_test_set_that_belongs_to_no_client_is_scored_whole(form):
     inputs = ((x[150:] - torch.tensor(run.data["input_shift"])) / torch.tensor(run.data["input_scale"])).float()
     right = ((inputs @ first.T + first_bias).relu() @ last.T + last_bias).argmax(dim=1) == y[150:]
     assert run.config.clients == 3 and run.accuracy == pytest.approx(right.double().mean().item())
-    with pytest.raises(InputError, match="no client that trains has test samples"):
+    with pytest.raises(InputError, match="no client that trains has test samples;"):
         api.run(dataset=data, partition="natural", evaluation="clients", **HONEST)
 
 
