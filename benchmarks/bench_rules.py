@@ -10,7 +10,7 @@ from flwr.serverapp import strategy as flower
 from measuring import ms, race, ratio, table
 
 from hedgerow.server.relay import RelayGrid
-from hedgerow.strategies import RULES, RobustStrategy, make_rule
+from hedgerow.strategies import RULES, RobustStrategy, RoundContext, make_rule
 
 CLIENTS, PARAMETERS, F = 20, 284_000, 5
 
@@ -42,6 +42,7 @@ def rule_rows(updates: torch.Tensor) -> Iterator[list[str]]:
     }
     for name in (*RULES, "smea:f=1", "fldetector:start=1", "arc+mean"):
         rule, rows = make_rule(name, f=F - (name == "bulyan")), updates.clone()
+        rule = rule.in_round(RoundContext(model=updates[0]))
         if rule.trusted_samples:
             rule.reference = updates[0]
         # A pre-aggregator is timed up to the matrix that it hands on, as ByzFL's is.

@@ -1,3 +1,4 @@
+from statistics import median_low
 from typing import Annotated
 
 import numpy as np
@@ -59,7 +60,7 @@ class AlignIns(Rule):
         # The model's length is common to all cosines, so it changes no z.
         lengths, products = norms_and_products(updates, context.model.to(updates.device, torch.float64))
         kept = ordinary(quotient(products, lengths), self.lambda_c) & ordinary(self._agreeing(updates), self.lambda_s)
-        radius = np.sort(lengths[kept])[(kept.sum() - 1) // 2] if kept.any() else 0.0
+        radius = median_low(lengths[kept].tolist()) if kept.any() else 0.0
         return Step(*Aggregate.mean_of(updates, kept, clipping_factors(lengths, radius)), state)
 
     def _agreeing(self, updates: Tensor) -> np.ndarray:

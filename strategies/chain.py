@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import WORD, Purpose, globals_seeded, stream
 from hedgerow.common.spec import parse_spec
 from hedgerow.strategies.context import RoundContext
-from hedgerow.strategies.hooks import adapt, idle_hooks, unadapted, undoing
+from hedgerow.strategies.hooks import adapt, adapter, idle_hooks, unadapted, undoing
 from hedgerow.strategies.mean import Mean
 from hedgerow.strategies.rule import RULES, Rule, Step, inputs_for
 from hedgerow.strategies.state import State, entries_under
@@ -53,7 +52,7 @@ class PreAggregator(Rule):
     def _idle_hooks(cls) -> dict[str, str]:
         hooks = super()._idle_hooks().keys() - {"prepare", "prepare_step"} | {"reduce", "reduce_named", "take_step"}
         idle = dict.fromkeys(hooks, "a chain calls only a pre-aggregator's prepare or prepare_step")
-        return idle | idle_hooks(cls, "prepare_step", "prepare")
+        return idle | idle_hooks(cls, PreAggregator, "prepare_step", "prepare")
 
     def prepare_step(self, updates: Tensor, context: RoundContext, state: State) -> tuple[Prepared, State]:
         """The rows and the new state. Like `take_step`, it writes to nothing."""
@@ -83,6 +82,7 @@ class PreAggregator(Rule):
         return wanted
 
 
+@adapter
 def _adapted_step(link: PreAggregator, updates: Tensor, context: RoundContext, state: State) -> tuple[Prepared, State]:
     with undoing(link, context) as left:
         return link.prepare(updates), left
@@ -137,13 +137,15 @@ class Chain(Rule):
         return fewest
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
-        mixings, states = [], list(state.get("links") or (dict(part._rule_state) for part in self.parts))
+        mixings = []
+        states: list[State] = list(state.get("links") or (dict(part._rule_state) for part in self.parts))
         # A link that averages directly does the work of a Mean after it.
-        *links, last = self.steps if type(self.last) is Mean and self.steps[-1]._averages_directly else self.parts
+        fused = type(self.last) is Mean and self.steps[-1]._averages_directly
+        *links, last = self.steps if fused else [*self.steps, self.last]
         for place, link in enumerate(links):
             (updates, shares), states[place] = link.prepare_step(*inputs_for(link, updates, context), states[place])
             mixings += [] if shares is None else [shares]
-            context = replace(context.of_rows(len(updates), context.ids[: len(updates)]), weights=None, samples={})
+            context = context.of_rows(len(updates), context.ids[: len(updates)], weights=None, samples={})
         step = last.take_step(*inputs_for(last, updates, context), states[len(links)])
         update, trust, states[len(links)] = step
         for shares in reversed(mixings):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -46,14 +46,14 @@ class RoundContext:
         """Scaling rows makes a weighted objective an unweighted one, and so leaves a rule's bound on f as it is."""
         return rows if self.weights is None else (rows * self.weights.to(rows)[:, None]).clamp_(-LIMIT, LIMIT)
 
-    def of_rows(self, count: int, ids: Sequence[int]) -> "RoundContext":
+    def of_rows(self, count: int, ids: Sequence[int], **changes: Any) -> "RoundContext":
         """The context of `count` rows. What it holds for another number of rows gives way to the default."""
-        return replace(
-            self,
-            ids=ids if len(ids) == count else range(count),
-            weights=self.weights if self.weights is not None and len(self.weights) == count else None,
-            versions=self.versions if len(self.versions) == count else [self.round] * count,
-        )
+        fitted = {
+            "ids": ids if len(ids) == count else range(count),
+            "weights": self.weights if self.weights is not None and len(self.weights) == count else None,
+            "versions": self.versions if len(self.versions) == count else [self.round] * count,
+        }
+        return replace(self, **fitted | changes)
 
     def reordered(self, order: list[int]) -> "RoundContext":
         ids, versions = ([values[row] for row in order] for values in (self.ids, self.versions))

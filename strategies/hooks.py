@@ -15,13 +15,18 @@ class Attributes(dict[str, Any]):
     """The state of such a plugin: all of its attributes."""
 
 
-def adapt(rule: Any, step: str, hooks: Collection[str], adapter: Callable[..., Any]) -> None:
-    """Make `adapter` the step of a plugin that defines one of these hooks, and no step of its own."""
+def adapter(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a step as an adapter. A class that is copied to another process arrives with it already in place."""
+    _ADAPTERS.add(step)
+    return step
+
+
+def adapt(rule: Any, step: str, hooks: Collection[str], adapted: Callable[..., Any]) -> None:
+    """Make `adapted` the step of a plugin that defines one of these hooks, and no step of its own."""
     if plugin_defines(rule, *hooks) and _is_inherited(rule, step):
-        _ADAPTERS.add(adapter)
-        setattr(rule, step, adapter)
+        setattr(rule, step, adapted)
         # Its hooks cannot see the weights, so they are applied as they are for the rule that it extends.
-        rule.takes_weights = next(base for base in rule.__mro__ if base not in plugin_classes(rule)).takes_weights
+        rule.takes_weights = _built_in(rule).takes_weights
 
 
 def is_adapted(rule: Any) -> bool:
@@ -49,12 +54,17 @@ def undoing(rule: Any, context: RoundContext) -> Iterator[Attributes]:
         replace_attributes(rule, before)
 
 
-def idle_hooks(rule: type, *hooks: str) -> dict[str, str]:
-    """Each hook hides those after it, unless it passes the work on to `super()` or is called by them."""
+def idle_hooks(rule: type, root: type, *hooks: str) -> dict[str, str]:
+    """Each hook hides those after it, unless they call it, or it leaves the work to the default in `root`."""
     for place, hook in enumerate(hooks):
-        if not _is_inherited(rule, hook) and hook not in names_used(rule, own_name=True):
+        is_default = getattr(_built_in(rule), hook, None) is getattr(root, hook)
+        if not _is_inherited(rule, hook) and hook not in names_used(rule, own_name=is_default):
             return dict.fromkeys(hooks[place + 1 :], f"{hook} is called in its place; keep one of the two")
     return {}
+
+
+def _built_in(rule: type) -> Any:
+    return next(base for base in rule.__mro__ if base not in plugin_classes(rule))
 
 
 def watches_on(rule: Any) -> list[Watch]:

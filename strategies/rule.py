@@ -20,7 +20,7 @@ from hedgerow.common.spec import Component, Registry
 from hedgerow.numerics.columns import require_finite
 from hedgerow.numerics.geometry import combine, quotient
 from hedgerow.strategies.context import RoundContext
-from hedgerow.strategies.hooks import Attributes, adapt, idle_hooks, unadapted, undoing
+from hedgerow.strategies.hooks import Attributes, adapt, adapter, idle_hooks, unadapted, undoing
 from hedgerow.strategies.state import State, flattened
 
 _BARE_MATRIX = RoundContext()
@@ -76,9 +76,9 @@ class Rule(Component):
     """Whether it applies `context.weights` itself. Otherwise its rows come scaled by them."""
     rows_per_client: ClassVar[int] = 0
     """How many vectors of the model's size its state holds for each client, for the check of memory."""
-    trusted_samples: ClassVar[int] = 0
+    trusted_samples = 0
     """How many samples the server must hold for `context.server`."""
-    needs_every_class: ClassVar[bool] = False
+    needs_every_class = False
     """Whether its `trusted_samples` must hold each class of the task."""
     withholds_samples: ClassVar[bool] = False
     """Whether its `trusted_samples` are taken out of the clients' data, and not just copied from it."""
@@ -88,6 +88,8 @@ class Rule(Component):
     _key: ClassVar[Any] = None
     """The whole of the seed that it was made with, which may be a secret. A `seed` parameter has only 32 bits."""
     _calls: ClassVar[int] = 0
+    _left_open: ClassVar[Any] = {}
+    """The parameters that it was not given, and that a plugin may go on to derive from f."""
 
     f: NonNegativeInt | None = None
 
@@ -99,10 +101,11 @@ class Rule(Component):
     def _idle_hooks(cls) -> dict[str, str]:
         idle = dict.fromkeys(("aggregate", "__call__", "receive", "trial"), "a server calls only reduce or take_step")
         idle |= dict.fromkeys(("prepare", "prepare_step"), "only a PreAggregator prepares rows, so extend that class")
-        return idle | idle_hooks(cls, "take_step", "reduce_named", "reduce")
+        return idle | idle_hooks(cls, Rule, "take_step", "reduce_named", "reduce")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        vars(self)["_left_open"] = {key: None for key in self.parameters().keys() - {"f"} if getattr(self, key) is None}
         if self.needs_f and self.f is None:
             raise InputError(
                 f"{self.name} needs f, the number of Byzantine clients to withstand, as in {self.name}:f=5"
@@ -154,7 +157,7 @@ class Rule(Component):
 
     def _remade(self, **changes: Any) -> Self:
         """A new rule with these parameters, which remembers nothing."""
-        return type(self)(**{name: getattr(self, name) for name in self.parameters()} | changes)
+        return type(self)(**{name: getattr(self, name) for name in self.parameters()} | self._left_open | changes)
 
     @property
     def parts(self) -> Sequence["Rule"]:
@@ -208,7 +211,7 @@ class Rule(Component):
         ids = list(range(len(rows))) if ids is None else [int(client) for client in ids]
         given = context or self._round_context
         order, scales = _order(ids, len(rows)), None if weights is None else _scales(weights, len(rows))
-        known = replace(given.of_rows(len(rows), ids), weights=scales)
+        known = given.of_rows(len(rows), ids, weights=scales)
         if order is not None:
             rows, known = rows[order], known.reordered(order)
         if self._has_plugin:
@@ -257,6 +260,7 @@ def inputs_for(rule: Rule, updates: Tensor, context: RoundContext) -> tuple[Tens
     return updates if rule.takes_weights else context.weigh(updates), context
 
 
+@adapter
 def _adapted_step(rule: Rule, updates: Tensor, context: RoundContext, state: State) -> Step:
     with undoing(rule, context) as left:
         update, trust = rule.reduce_named(updates, context.ids)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from commands import ROOT, model_gap
+from matrices import context_with
 from pretend_cuda import pretend_cuda
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -40,9 +41,7 @@ def _device():
 def test_rules(name, outlier):
     updates = torch.randn(20, 50_000, generator=torch.Generator().manual_seed(0)) + 0.5
     updates[:5] *= outlier
-    rules = make_rule(name, f=4), make_rule(name, f=4)
-    for rule in rules:
-        rule.reference = updates[-1]
+    rules = [make_rule(name, f=4).in_round(context_with(updates[-1])) for _ in range(2)]
     result = rules[0](updates.cuda())
     assert result.is_cuda
     torch.testing.assert_close(result.cpu(), rules[1](updates))

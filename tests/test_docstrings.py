@@ -5,18 +5,16 @@ import re
 from importlib import import_module
 
 import pytest
-import tomli
 from commands import ROOT
 
 import hedgerow
 from hedgerow.attacks import ATTACKS
 from hedgerow.strategies import RULES
 
-FOLDERS = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
 MODULES_WITH_EXAMPLES = sorted(
-    ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(".__init__")
-    for package, folder in FOLDERS.items()
-    for path in (ROOT / folder).rglob("*.py")
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    # A search from the top would not follow the links to the four outer folders.
+    for path in [*ROOT.glob("hedgerow/*.py"), *(each for top in ROOT.glob("hedgerow/*/") for each in top.rglob("*.py"))]
     if ">>> " in path.read_text()
 )
 BUILT_IN = {

@@ -4,15 +4,14 @@ A page asks for the entries of a registry with `<!-- registry MODULE:NAME -->`, 
 `<!-- commands -->`.
 """
 
-import inspect
 import re
 from pkgutil import resolve_name
 
 import typer
 
-import hedgerow.strategies
 from hedgerow.cli import app
 from hedgerow.common.spec import Component
+from hedgerow.strategies import STRATEGY_NAMES
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
@@ -32,16 +31,11 @@ def entry(name: str, component: type[Component]) -> str:
     if getattr(component, "needs_f", False):
         parameters[list(defaults).index("f")] = "`f` (required)"
     facts = [f"**Parameters:** {', '.join(parameters) or 'none'}."]
-    if strategy := flower_strategies().get(component):
-        facts.append(f"**Flower strategy:** `hedgerow.strategies.{strategy}`.")
+    if component in STRATEGY_NAMES.values():
+        facts.append(f"**Flower strategy:** `hedgerow.strategies.{component.__name__}`.")
     options = "{members: false, show_root_heading: false, show_root_toc_entry: false, merge_init_into_class: false}"
     path = f"{component.__module__}.{component.__qualname__}"
     return f"### `{name}`\n\n::: {path}\n    options: {options}\n\n{' '.join(facts)}\n"
-
-
-def flower_strategies() -> dict[type | None, str]:
-    exported = {name: getattr(hedgerow.strategies, name) for name in hedgerow.strategies.__all__}
-    return {getattr(value, "rule_type", None): name for name, value in exported.items() if inspect.isclass(value)}
 
 
 def commands() -> str:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from types import CodeType
 
+from torch import Tensor
+
 from .attributes import plugin_classes
 from .errors import InputError
 
@@ -23,7 +25,7 @@ def refuse_taken_names(plugin: type, parameters: Collection[str], allowed: Colle
 
 def refuse_idle_hooks(plugin: type, parameters: Collection[str], idle: Mapping[str, str]) -> None:
     """Refuse what looks like a hook, but is used by neither Hedgerow nor the plugin. `idle` gives known reasons."""
-    defined = {name for base in plugin_classes(plugin) for name in vars(base)}
+    defined = {name for name, _ in _written(plugin)}
     inherited = _inherited(plugin)
     hooks = [name for name in inherited.union(idle) - defined if not name.startswith("_")]
     for name in sorted(defined - names_used(plugin) - set(parameters)):
@@ -37,16 +39,30 @@ def refuse_idle_hooks(plugin: type, parameters: Collection[str], idle: Mapping[s
                 )
 
 
+def refuse_copy(hook: str, result: object, target: Tensor) -> None:
+    """For a hook that must alter `target` in place: what it returns is not used."""
+    if isinstance(result, Tensor) and result.ndim == target.ndim and result._base is None and result is not target:
+        raise InputError(f"{hook} returned a new tensor, which would be ignored; alter it in place, as with copy_()")
+
+
 def names_used(plugin: type, own_name: bool = False) -> set[str]:
     """The names that a plugin's methods mention. `own_name` counts a method's own too, as in a call to `super`."""
     used = set()
-    for name, member in (item for base in plugin_classes(plugin) for item in vars(base).items()):
+    for name, member in _written(plugin):
         function = getattr(member, "fget", None) or getattr(member, "func", member)
-        # Hedgerow may have put an adapter among them.
-        if callable(function) and not str(getattr(function, "__module__", "")).startswith("hedgerow."):
-            code = getattr(inspect.unwrap(function), "__code__", None)
-            used |= {each for each in _names_in(code) if own_name or each != name} if code else set()
+        if callable(function) and (code := getattr(inspect.unwrap(function), "__code__", None)):
+            used |= {each for each in _names_in(code) if own_name or each != name}
     return used
+
+
+def _written(plugin: type) -> list[tuple[str, object]]:
+    """The members of a plugin's own classes, without any adapter that Hedgerow has put among them."""
+    members = (item for base in plugin_classes(plugin) for item in vars(base).items())
+    return [(name, each) for name, each in members if not _is_hedgerows(each)]
+
+
+def _is_hedgerows(member: object) -> bool:
+    return inspect.isfunction(member) and str(member.__module__).startswith("hedgerow.")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

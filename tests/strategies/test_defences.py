@@ -11,6 +11,7 @@ from reference_defences import DEFENCES
 
 from hedgerow.common.errors import InputError
 from hedgerow.strategies import ledger, make_rule
+from hedgerow.strategies.insight import trial
 
 pytestmark = pytest.mark.usefixtures("backend")
 UNBOUNDED = ("momentum", "bucketing", "nnm")
@@ -111,7 +112,7 @@ def test_five_debts_follows_its_recipe_and_turns_attackers_down():
         rounds.append(own + random.normal(size=(13, 40)) + random.normal(size=40))
         rounds[-1][:3] = -rounds[-1][3:].mean(axis=0)
     for x, expected in zip(rounds, reference.five_debts(rounds, 3), strict=True):
-        tried, result = rule.trial(torch.from_numpy(x), range(13)), rule.aggregate(torch.from_numpy(x))
+        tried, result = trial(rule, torch.from_numpy(x), range(13)), rule.aggregate(torch.from_numpy(x))
         assert_close(result.update, expected)
         assert torch.equal(tried, result.update)
     assert result.trust[:3].sum() < 0.001

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from matrices import context_with
 
 from hedgerow.attacks import Adaptive
 from hedgerow.common.errors import InputError
 from hedgerow.strategies import RULES, make_rule
+from hedgerow.strategies.insight import clipping_radius
 
 OWN = [name for name, kind in RULES.items() if kind.__module__.startswith("hedgerow.")]
 VARIANTS = [
@@ -23,9 +25,9 @@ def longest_result(spec):
             for _ in range(3):
                 updates = 1 + torch.randn(max(rule.fewest_clients(f), 2 * f + 1), 50, generator=generator)
                 updates[:f] = 1e9 * lie(updates[-f:])
-                if rule.trusted_samples:
-                    rule.reference = updates[-1]
-                longest = max(longest, rule(updates).norm())
+                step = rule.propose(updates, context=context_with(updates[-1]))
+                rule.adopt_state(step.state)
+                longest = max(longest, step.update.norm())
     return longest
 
 
@@ -63,7 +65,7 @@ def test_a_rule_says_whether_it_needs_f(spec):
     ],
 )
 def test_a_chain_clips_to_the_least_radius_of_its_links(spec, radius):
-    assert make_rule(spec, f=1).clipping_radius_for(np.arange(1.0, 6.0)) == radius
+    assert clipping_radius(make_rule(spec, f=1), np.arange(1.0, 6.0)) == radius
 
 
 def test_adaptive_attacks_a_chain_as_it_does_its_last_rule():

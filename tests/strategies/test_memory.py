@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from matrices import context_with
 
-from hedgerow.strategies import RULES, RoundContext, make_rule
-from hedgerow.strategies.context import ServerUpdate
+from hedgerow.strategies import RULES, make_rule
 
 CLIENTS, F, SIZE, ROUNDS = 12, 2, 24, 150
 
@@ -17,7 +17,7 @@ def play(spec, rounds, poisoned_round=None, poison=None):
         rows = torch.from_numpy(random.normal(1, 0.3, (CLIENTS + 1, SIZE))).float()
         if number == poisoned_round:
             rows[:F] = poison
-        step = rule.propose(rows[:-1], context=RoundContext(round=number, server=ServerUpdate(rows[-1])))
+        step = rule.propose(rows[:-1], context=context_with(rows[-1], round=number))
         rule.adopt_state(step.state)
         results.append(step.update)
     return rule, torch.stack(results)

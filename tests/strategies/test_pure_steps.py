@@ -6,7 +6,7 @@ from dataclasses import field
 import numpy as np
 import pytest
 import torch
-from matrices import updates
+from matrices import context_with, updates
 
 from hedgerow.aggregation.step import Stepper
 from hedgerow.aggregation.updates import Updates
@@ -14,15 +14,14 @@ from hedgerow.common.errors import InputError
 from hedgerow.numerics.running_median import RunningMedian
 from hedgerow.strategies import RULES, Aggregate, PreAggregator, Prepared, RoundContext, Rule, Step, make_rule
 from hedgerow.strategies.centered_clipping import CenteredClipping
-from hedgerow.strategies.chain import Chain
+from hedgerow.strategies.chain import Chain, change_f
 from hedgerow.strategies.clipped_clustering import ClippedClustering
-from hedgerow.strategies.context import ServerUpdate
 from hedgerow.strategies.five_debts import FiveDebts
 from hedgerow.strategies.fltrust import FLTrust
 from hedgerow.strategies.mean import Mean
 from hedgerow.strategies.momentum import Momentum
 
-CONTEXT = RoundContext(server=ServerUpdate(torch.from_numpy(updates(0)[-1])))
+CONTEXT = context_with(torch.from_numpy(updates(0)[-1]))
 BUILT_IN = [name for name, rule in RULES.items() if rule.__module__.startswith("hedgerow.")]
 
 
@@ -57,11 +56,6 @@ class Counting(PreAggregator):
         return Prepared(updates * self.calls)
 
 
-class Wrapped(CenteredClipping):
-    def aggregate(self, updates, **options):
-        return super().aggregate(2 * updates, **options)
-
-
 class Pure(Rule):
     def take_step(self, updates, context, state):
         total = state.get("total", 0) + updates.mean(dim=0)
@@ -70,7 +64,6 @@ class Pure(Rule):
 
 PLUGINS = {
     "writing": Smoothed,
-    "wrapping": Wrapped,
     "pure": Pure,
     "link": Counting,
     "chain": lambda: Chain(steps=[Momentum(), Counting()], last=Smoothed()),
@@ -111,7 +104,7 @@ def test_a_pure_rules_state_is_saved_with_no_more_code():
         (ClippedClustering, "reduce"),
         (FLTrust, "reduce"),
         (FiveDebts, "reduce_named"),
-        (Momentum, "receive"),
+        (FiveDebts, "reduce"),
         (Momentum, "prepare"),
         (RULES["bucketing"], "prepare"),
         (RULES["dnc"], "reduce"),
@@ -143,6 +136,49 @@ def test_a_rule_that_takes_weights_gets_them_in_order_of_id_with_plain_rows():
 
     step = Weighted().propose(torch.eye(3), ids=[3, 1, 2], weights=[5, 2, 3], context=RoundContext(round=7))
     assert step.update.tolist() == pytest.approx([0.5, 0.2, 0.3]) == step.trust
+
+
+def test_a_plugin_cannot_damage_the_model_and_gets_versions_in_order_of_id():
+    class Vandal(Rule):
+        def take_step(self, updates, context, state):
+            assert context.model.tolist() == [1, 1, 1] and context.versions == [5, 6, 7]
+            return Step(context.model.zero_(), equal_trust(updates), state)
+
+    context = RoundContext(round=7, model=torch.ones(3), versions=[7, 5, 6])
+    for rule in (Vandal(), Chain(steps=[Momentum()], last=Vandal())):
+        rule.propose(torch.eye(3), ids=[3, 1, 2], context=context)
+        assert context.model.tolist() == [1, 1, 1]
+
+
+def test_reasons_reach_the_caller_unless_a_link_hides_who_is_who():
+    class Doubting(Rule):
+        def take_step(self, updates, context, state):
+            return Step(updates[0], equal_trust(updates), state, {context.ids[0]: "it came first"})
+
+    def reasons(*links):
+        rule = Chain(steps=[RULES.build(link) for link in links], last=Doubting()) if links else Doubting()
+        return rule.propose(torch.eye(3), ids=[9, 4, 6]).reasons
+
+    assert reasons() == reasons("clipping") == {4: "it came first"} and not reasons("bucketing")
+
+
+def test_another_f_changes_what_was_derived_from_it_and_keeps_the_memory():
+    class Deriving(Smoothed):
+        trim: int | None = None
+
+        def __post_init__(self):
+            super().__post_init__()
+            self.bar, self.trim, self.tally = 2 * self.f, self.trim or self.f + 1, [self.f]
+
+    chain = Chain(steps=[Momentum(f=1)], last=(last := Deriving(f=1)), f=1)
+    chain(rows(0))
+    last.tally.append(9)
+    total, state = last.total.clone(), chain.state()
+    change_f(chain, 3)
+    assert [part.f for part in (chain, *chain.parts)] == [3, 3, 3] and (last.bar, last.trim) == (6, 4)
+    assert total.any() and last.total.equal(total) and last.tally == [1, 9] and chain.state().keys() == state.keys()
+    change_f(given := Deriving(f=1, trim=7), 3)
+    assert given.trim == 7
 
 
 def test_a_result_of_the_wrong_shape_and_an_endless_chain_are_refused():

@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,9 +22,10 @@ BOUNDED = [name for name in NAMES if name not in ("mean", "clustering")]
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def test_every_rule_has_a_reference():
+def test_every_rule_has_a_reference_or_a_test_file_of_its_own():
     own = {name for name, rule in RULES.items() if rule.__module__.startswith("hedgerow.")}
-    assert own == {*REFERENCES, *DEFENCES, *BASELINES}
+    files = {name for name in own if Path(__file__).with_name(f"test_{name.replace('-', '_')}.py").exists()}
+    assert own == {*REFERENCES, *DEFENCES, *BASELINES, *files}
 
 
 @pytest.mark.parametrize("name", NAMES)

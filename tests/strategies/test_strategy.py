@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from flower_apps import AppGrid
+from flower_apps import AppGrid, number
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
@@ -16,7 +16,6 @@ from references import REFERENCES, centered_clipping
 
 from hedgerow import strategies
 from hedgerow.common.errors import InputError
-from hedgerow.flower.messages import number
 from hedgerow.strategies import Krum, Mean, Median, RobustStrategy, TrimmedMean
 
 NAMES = [

@@ -1,6 +1,10 @@
 """Update matrices whose first f rows attack."""
 
+from types import SimpleNamespace
+
 import numpy as np
+
+from hedgerow.strategies import RoundContext
 
 LIMIT = float(np.finfo(np.float32).max)
 
@@ -15,3 +19,8 @@ def updates(seed, n=21, d=300, f=5):
 def assert_close(actual, expected, tolerance=2e-6):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def context_with(own, **facts):
+    """A round in which this vector is both the server's own update and the model."""
+    return RoundContext(server=SimpleNamespace(update=lambda: own), model=own, **facts)
