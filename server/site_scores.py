@@ -13,7 +13,7 @@ from hedgerow.common.protocol import ACCURACY, LOSS
 from hedgerow.experiment.plan import Plan
 from hedgerow.models.objectives import Regression
 from hedgerow.runs.site_status import MAX_LISTED
-from hedgerow.training.metrics import BUILT_IN, metric_of
+from hedgerow.training.metrics import BUILT_IN, MOST_ENTRIES, metric_of
 
 Report = tuple[int | None, dict[str, float]]
 """A site's claimed number of rows, and its finite metrics."""
@@ -39,7 +39,10 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
             else:
                 doubts[site] = f"its {key} of {told[key]:.3g} is impossible, and is not pooled"
     # What only a minority could measure may be the liars' alone.
-    claims = {key: told if 2 * len(told) > len(reports) else {} for key, told in claims.items()}
+    # Few clients may hold a class, so for an entry it is enough that most of them are honest.
+    few = len(reports) // 2
+    too_few = {key: few if metric_of(key) == key else min(few, 2 * (plan.rule.f or 0)) for key in claims}
+    claims = {key: told if len(told) > too_few[key] else {} for key, told in claims.items()}
     pools = {key: _Pool() for key in claims}
     for key in claims.keys() & {ACCURACY, LOSS, *BUILT_IN}:
         if told := {site: (rows, value) for site, value in claims[key].items() if (rows := reports[site][0])}:
@@ -75,10 +78,10 @@ def combined(reports: Mapping[int, Report], plan: Plan) -> dict[str, Any]:
 
 
 def _keys(reports: Mapping[int, Report], metrics: tuple[str, ...]) -> list[str]:
-    """Each metric, or its entries if it has some. An entry that only a minority names may be made up."""
-    counts = Counter(key for _, (_, told) in sorted(reports.items()) for key in told)
-    common = [key for key, count in counts.items() if 2 * count > len(reports)]
-    return [key for name in metrics for key in [key for key in common if metric_of(key) == name] or [name]]
+    """Each metric, or its entries if it has some."""
+    counts = Counter(key for _, (_, told) in sorted(reports.items()) for key in told if metric_of(key) != key)
+    entries = sorted((key for key, _ in counts.most_common(MOST_ENTRIES)), key=lambda key: (len(key), key))
+    return [key for name in metrics for key in [key for key in entries if metric_of(key) == name] or [name]]
 
 
 def capped(rows: np.ndarray, weight_cap: float, liars: int) -> np.ndarray:

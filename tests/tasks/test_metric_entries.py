@@ -38,3 +38,10 @@ def test_each_entry_is_recorded(value, expected):
 def test_entries_reach_the_summary(evaluation):
     run = api.run(attack="none", clients=2, rounds=1, metrics=["per_class_accuracy"], evaluation=evaluation)
     assert [key for key in run.summary if "per_class" in key] == [f"per_class_accuracy/{n}" for n in range(10)]
+
+
+@pytest.mark.parametrize(("strategy", "believed"), [("mean", True), ("trimmed-mean:f=1", False)])
+def test_a_class_that_few_clients_hold_is_scored_unless_they_could_be_the_liars(strategy, believed):
+    skewed = {"clients": 10, "partition": "shards:per_client=1", "evaluation": "clients", "strategy": strategy}
+    summary = api.run(attack="none", rounds=1, metrics=["per_class_accuracy"], **skewed).summary
+    assert {summary[f"per_class_accuracy/{n}"] is not None for n in range(10)} == {believed}
