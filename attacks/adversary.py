@@ -18,7 +18,7 @@ from hedgerow.attacks.attack import (
     shared_draws,
     terms_of,
 )
-from hedgerow.common.attributes import Watch, fingerprint
+from hedgerow.common.attributes import Watch, fingerprint, plugin_classes
 from hedgerow.common.errors import InputError
 from hedgerow.common.layout import Layout
 from hedgerow.common.tensors import Tensors, pack, placed, unpack
@@ -181,9 +181,10 @@ def _rows_of(attackers: Sequence[int], seen: Sequence[int], rows: Tensor, like: 
 
 def _learn(attack: InformedAttack, rows: Tensor, scene: Scene) -> Knowledge:
     # The training hooks run on a copy, perhaps in another process, where they would read stale attributes.
-    before = fingerprint(vars(attack)) if attack.trains and not attack.has_memory else None
+    at_risk = plugin_classes(type(attack)) and attack.trains and not attack.has_memory
+    before = fingerprint(vars(attack)) if at_risk else None
     knowledge = attack.observe(rows, scene)
-    if before is not None and before != fingerprint(vars(attack)):
+    if at_risk and before != fingerprint(vars(attack)):
         raise InputError(
             f"{attack.name}.observe writes to the attack, which the attackers' training would not see; "
             "return those values and read work.knowledge in train, or keep them with state and restore"
