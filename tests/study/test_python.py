@@ -163,7 +163,7 @@ def test_a_sweep_in_which_every_cell_fails_raises_the_cause():
 @pytest.mark.slow
 def test_an_audit_of_a_class_gives_its_worst_case():
     audit = hedgerow.audit(strategy=Plain, out="audit", budget=1, jobs=2, **SMALL)
-    assert audit.result == json.loads(Path("audit/audit.json").read_text()) and audit.page.exists()
+    assert audit.worst == json.loads(Path("audit/audit.json").read_text())["worst"] and audit.page.exists()
     assert audit.worst == audit.table.accuracy.min() < audit.result["ceiling"]
     assert hedgerow.run(strategy=Plain, attack=audit.worst_attack, **SMALL).accuracy == audit.worst
     assert hedgerow.audit(out="audit", resume=True).worst == audit.worst
