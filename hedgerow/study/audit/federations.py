@@ -43,7 +43,9 @@ def _rate(rate: float, **others: Any) -> dict[str, Any]:
 
 _DIGITS, _PICTURES = "smudged-digits:samples=1400", "smudged-digits:samples=800,convolutional=true"
 _FEDSGD = _rate(0.3, algorithm="fedsgd", local_epochs=0, decay_after=[400])
-_RARE = _rate(0.1, class_weights=["balanced"], metrics=["balanced_accuracy"])
+# Each run would take longer to import vmap than to train.
+_TABLE = {"batching": "loop"}
+_RARE = _rate(0.1, **_TABLE, class_weights=["balanced"], metrics=["balanced_accuracy"])
 # The first clients are the faulty ones, so the order of the sizes says whether a large one is among them.
 _EVERYDAY = [
     Federation("three-equal", "smudged-digits:samples=900", "iid", 3, 1, 20, 12, _rate(0.2)),
@@ -58,7 +60,7 @@ _EVERYDAY = [
         "sampled", "blobs:samples=5000", "dirichlet:alpha=0.3", 100, 15, 60, 8, _rate(0.3, clients_per_round=20)
     ),
     Federation("rare-events", "rare-events", "sizes:of=3/1/2/5/9", 5, 1, 10, 12, _RARE),
-    Federation("regression", "curve", "sizes:of=4/2/1/2/3/6/8/10", 8, 2, 20, 12, _rate(0.05)),
+    Federation("regression", "curve:samples=1440", "sizes:of=4/2/1/2/3/6/8/10", 8, 2, 20, 8, _rate(0.05, **_TABLE)),
     Federation("convolutional", _PICTURES, "sizes:of=2/1/2/3,alpha=1", 4, 1, 10, 8, _rate(0.3)),
 ]
 SUITES = {"everyday": Suite(1, _EVERYDAY)}
