@@ -81,6 +81,7 @@ nav:
       - leaf.md
   - Your own work:
       - extending.md
+      - stages.md
       - models.md
       - training.md
       - tables.md
