@@ -14,7 +14,8 @@ from threadpoolctl import ThreadpoolController
 
 from hedgerow.algorithms import Algorithm, make_algorithm
 from hedgerow.attacks import make_attack
-from hedgerow.common.errors import HedgerowError
+from hedgerow.common.attributes import plugin_defines
+from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.migrations import as_first_read
 from hedgerow.experiment.plan import Plan
@@ -47,6 +48,9 @@ class RoundLoop:
         self.evaluator = algorithm.evaluator(plan, directory) if plan.config.evaluation == "server" else None
         self.checkpointer = Checkpointer(solver=self.solver, directory=directory)
         self.statistics = self.checkpointer.resume()
+        is_new = not (self.statistics.rounds or directory.summary)
+        if is_new and not self.evaluator and plan.attack and plugin_defines(type(plan.attack), "goal_metrics"):
+            raise InputError(f"only the server calls {plan.attack.name}.goal_metrics; set evaluation = server")
         self.privacy = PrivacyAccount(plan, directory)
         self.pulse = Pulse(directory.path, plan.config, self.statistics)
         # A round is on disk before anyone hears of it, and is checkpointed only once all have.

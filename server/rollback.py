@@ -11,8 +11,9 @@ from hedgerow.algorithms import make_algorithm
 from hedgerow.common.errors import InputError, listing
 from hedgerow.common.files import staged, writing
 from hedgerow.common.locking import exclusive, is_unused
-from hedgerow.experiment.defaults import SITES
+from hedgerow.common.user_code import load_plugins
 from hedgerow.experiment.migrations import as_first_read
+from hedgerow.experiment.shares import dataset_of
 from hedgerow.runs.checkpoint import Checkpoint
 from hedgerow.runs.heartbeat import read_heartbeat
 from hedgerow.runs.kept_checkpoints import kept_path, kept_rounds
@@ -90,7 +91,8 @@ def _model_of(run: Path, checkpoint: Checkpoint | None) -> dict[str, Tensor] | N
     # Nothing is trained, so neither the machine nor the clients that the run had are needed.
     here = {"device": "cpu", "engine": "local", "observers": ()}
     config = as_first_read(read_config(run), run).model_copy(update=here)
-    plan = make_plan(config, deployed=config.dataset.startswith(f"{SITES}:"))
+    load_plugins(config.plugins)
+    plan = make_plan(config, deployed=dataset_of(config).is_schema)
     check_code(run, hashes_of(plan.config), "continue")
     if plan.config.start_from:
         load_start(plan.state, run / START)
