@@ -64,6 +64,7 @@ class RunStatistics:
             **({} if len(clients) == plan.config.clients else {"clients": list(clients)}),
             "trust": [round(outcome.trust.get(client, 0), 4) for client in clients],
             "dropped": outcome.dropped,
+            **({"doubts": outcome.reasons} if outcome.reasons else {}),
             "skipped": outcome.skipped,
             **played.extras,
             **(played.costs or {}),

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hedgerow.flower.strategy import RobustStrategy
 
     # Only so that editors can offer these names. A rule that is missing here has its strategy all the same.
+    AgreementFilter = RobustStrategy
     AlignIns = RobustStrategy
     ARC = RobustStrategy
     AutoGM = RobustStrategy
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     SteeringFilter = RobustStrategy
     TrimmedMean = RobustStrategy
     FLTrust = WithServerData
+    ServerGains = WithServerData
     Validated = WithServerData
 
 __all__ = ["RULES", "Aggregate", "PreAggregator", "Prepared", "RoundContext", "Rule", "ServerData", "State", "Step"]

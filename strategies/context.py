@@ -34,6 +34,8 @@ class RoundContext:
     """Each row's weight, with a mean of one. None when all count alike, or an earlier link has applied them."""
     samples: Mapping[int, float] = field(default_factory=dict)
     """The sample count that a client claims, by its id, with no cap. Empty after an earlier link of a chain."""
+    broken: int = 0
+    """For a rule that `counts_broken`, how many of its f sent updates that were not finite, and so have no row."""
     layers: Mapping[str, slice] = field(default_factory=dict)
     """The columns of each of the model's tensors. Empty for a bare matrix."""
     model: Tensor | None = None

@@ -10,10 +10,10 @@ LEAST_FULL_GROUP = 5
 _LEAST_SPREAD, _LARGEST_EXCESS = 1e-4, 100.0
 
 
-def excess(records: np.ndarray, f: int) -> np.ndarray:
+def excess(records: np.ndarray, f: int, least_spread: np.ndarray | float = _LEAST_SPREAD) -> np.ndarray:
     """For each entry, how many times over its allowance the highest group that it belongs to lies; at least 1."""
     offsets = records - np.median(records, axis=0)
-    offsets = offsets / np.maximum(np.sort(np.abs(offsets), axis=0)[-1 - f], _LEAST_SPREAD)
+    offsets = offsets / np.maximum(np.sort(np.abs(offsets), axis=0)[-1 - f], least_spread)
     worst = np.zeros_like(offsets)
     for size, nearest in enumerate(np.sort(offsets, axis=0)[::-1][:f], start=1):
         allowed = ALLOWANCE * (max(f, LEAST_FULL_GROUP) / size) ** SMALL_GROUP_POWER

@@ -74,6 +74,8 @@ class Rule(Component):
     """Whether it drops attackers, and lacks only a limit on the length of an update that it keeps."""
     takes_weights: ClassVar[bool] = False
     """Whether it applies `context.weights` itself. Otherwise its rows come scaled by them."""
+    counts_broken: ClassVar[bool] = False
+    """Whether a reply that was not finite counts as one of its f, so that a round then needs fewer rows."""
     rows_per_client: ClassVar[int] = 0
     """How many vectors of the model's size its state holds for each client, for the check of memory."""
     trusted_samples = 0
@@ -206,10 +208,10 @@ class Rule(Component):
         """
         if updates.ndim != 2 or updates.shape[1] == 0:
             raise InputError(f"updates must be a (clients, parameters) matrix, not of shape {tuple(updates.shape)}")
-        self.check(len(updates))
+        given = context or self._round_context
+        self.check(len(updates) + given.broken)
         rows = updates.detach() if updates.dtype == torch.float64 else updates.detach().float()
         ids = list(range(len(rows))) if ids is None else [int(client) for client in ids]
-        given = context or self._round_context
         order, scales = _order(ids, len(rows)), None if weights is None else _scales(weights, len(rows))
         known = given.of_rows(len(rows), ids, weights=scales)
         if order is not None:

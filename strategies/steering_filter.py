@@ -32,7 +32,7 @@ _LEDGERS = ("rounds", "records", "debts", "habits")
 
 @RULES.register("steering-filter")
 class SteeringFilter(Rule):
-    r"""A clipped mean that turns down groups of clients who steer the model. `recommended` is a name for it.
+    r"""A clipped mean that turns down groups of clients who steer the model. It was `recommended` in release 0.2.0.
 
     Honest updates may be far apart, but along the way that the model is moving they are much alike, because each
     honest loss can fall only so far. Whoever drives that movement or holds it back stands out there. So the rule keeps
@@ -57,7 +57,7 @@ class SteeringFilter(Rule):
         >>> from hedgerow.strategies import make_rule
         >>> updates = 1 + torch.randn(20, 100, generator=torch.Generator().manual_seed(0))
         >>> updates[:5] = -10 * updates[5:].mean(dim=0)
-        >>> bool(make_rule("recommended", f=5).aggregate(updates).trust[:5].sum() < 0.01)
+        >>> bool(make_rule("steering-filter", f=5).aggregate(updates).trust[:5].sum() < 0.01)
         True
     """
 
@@ -117,9 +117,6 @@ class SteeringFilter(Rule):
         if "travelled" in state:
             raise InputError("this state is from the earlier `recommended`; to go on from it, use the rule five-debts")
         super().restore(state)
-
-
-RULES["recommended"] = SteeringFilter
 
 
 def _copies(likeness: np.ndarray, f: int) -> np.ndarray:

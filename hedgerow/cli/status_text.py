@@ -51,7 +51,8 @@ def _table(status: dict[str, Any]) -> Iterator[str]:
         sites = sorted(sites, key=lambda s: (s["state"] in _WELL, s["trust"] is None, s["recent_trust"]))[:_MAX_SHOWN]
     rows = [["site", "state", "trust", "recently", "accuracy", "loss", ""]]
     for site in sites:
-        note = site["reason"] or status.get("doubted_sites", {}).get(str(site["id"]), "")
+        notes = site["reason"], site["doubt"], status.get("doubted_sites", {}).get(str(site["id"]))
+        note = ". ".join(filter(None, notes))
         trust = (_number(site[key], ".2f") for key in ("trust", "recent_trust"))
         scores = "-" if site["accuracy"] is None else percent(site["accuracy"]), _number(site["loss"], ".4g")
         rows.append([printable(f"{site['id']} {site.get('name', '')}".strip()), site["state"], *trust, *scores, note])

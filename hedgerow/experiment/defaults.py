@@ -53,7 +53,6 @@ def _for_sites(given: Mapping[str, Any], classifies: bool) -> dict[str, Any]:
     tuned = classifies and given.get("model", "reference") == "reference"
     return {
         "evaluation": "clients",
-        "strategy": "centered-clipping:tau=auto",
         "weighted": True,
         "local_steps": 10,
         "learning_rate": 0.5 if tuned else 0.1,

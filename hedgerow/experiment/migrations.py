@@ -22,7 +22,7 @@ _PARAMETERS = {
     "strategy": {
         "centered-clipping": ("tau", "10"),
         "fltrust": ("every_class", "false"),
-        "validated": ("every_class", "false"),
+        "server-gains": ("every_class", "false"),
     },
     "attack": {"backdoor": ("scale", "4"), "distributed-backdoor": ("scale", "4")},
 }
@@ -30,10 +30,12 @@ _ATTACKS_OF_0_1 = {"min-max": ("along", "minus-std"), "min-sum": ("along", "minu
 
 
 def respelt(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, with each parameter that those releases left to another default spelt out."""
+    """The settings, with each parameter that those releases left to another default spelt out, and today's names."""
     result = dict(settings)
+    if isinstance(spec := result.get("strategy"), str):
+        result["strategy"] = renamed(spec, "validated", "server-gains")
     for key, defaults in _PARAMETERS.items():
-        if isinstance(spec := settings.get(key), str):
+        if isinstance(spec := result.get(key), str):
             result[key] = "+".join(_with_default(link, defaults) for link in re.split(r"\+(?!\d)", spec))
     return result
 

@@ -1,13 +1,11 @@
 """`recommended` is a name for another rule. Settings hold that rule, and what was stored keeps the rule that it ran."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 NAME = "recommended"
-TODAY = "steering-filter"
-# The rule that had the name for its own, and so is the only one ever stored under it.
-FIRST = "five-debts"
+TODAY = "agreement-filter"
 
 
 def renamed(spec: str, old: str, new: str) -> str:
@@ -19,8 +17,3 @@ def resolved(settings: Mapping[str, Any], rule: str) -> dict[str, Any]:
     """The settings, with `recommended` standing for this rule."""
     spec = settings.get("strategy")
     return {**settings, "strategy": renamed(spec, NAME, rule)} if isinstance(spec, str) else dict(settings)
-
-
-def holds(name: str, stored: Iterable[Mapping[str, Any]]) -> bool:
-    specs = (str(settings.get("strategy")) for settings in stored)
-    return any(renamed(spec, name, "") != spec for spec in specs)

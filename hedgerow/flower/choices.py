@@ -68,6 +68,9 @@ class Choices:
         if kind == MessageType.EVALUATE:
             f = assumed_attackers(self.rule, self._most_asked[kind]) if self.chooses_f else f
             quorum = min(quorum, majority(asked))
+        elif self.rule.counts_broken:
+            # The rule itself asks for 2f + 1, less those whose updates were not finite.
+            return quorum
         return max(quorum, 2 * f + 1) if self.rule.robust else quorum
 
     def state(self) -> dict[str, Tensor]:

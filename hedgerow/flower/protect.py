@@ -32,7 +32,7 @@ _REFUSED = {
 
 def protect(
     strategy: S,
-    rule: str | Rule,
+    rule: str | Rule = "recommended",
     f: int | None = None,
     *,
     weighted: bool = False,
@@ -46,13 +46,13 @@ def protect(
     """`strategy`, with its averaging replaced by screening and a robust rule.
 
     It keeps its API, sampling, configuration, evaluation, callbacks, server optimiser and overridden methods. It gains
-    `outcome`, the last round's trust and drops, and `state()` and `restore(state)`.
+    `outcome`, the last round's trust, doubts and drops, and `state()` and `restore(state)`.
 
     Args:
         strategy: An object of `flwr.serverapp.strategy` or of the older `flwr.server.strategy`, or of your subclass.
         rule: A spec such as `median` or `arc+nnm+geomed`, or a `Rule`.
         f: How many Byzantine clients to withstand in a round. By default it is chosen from the number of nodes.
-        weighted: Whether to weight clients by the sample counts that they claim.
+        weighted: Whether to weight clients by the sample counts that they claim. `recommended` always reads them.
         weight_cap: The largest weight, as a multiple of the median claim.
         quorum: A round with fewer usable replies changes nothing. By default, a majority of the nodes asked.
         buffers: Keys of floating-point arrays that are statistics, beyond `running_mean` and `running_var`. In the

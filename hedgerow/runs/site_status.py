@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, median_low
+from statistics import fmean, median_low, mode
 from typing import Any
 
 from .client_scores import CLIENTS, finite, read_table
@@ -27,10 +27,12 @@ def site_rows(
 ) -> list[dict[str, Any]]:
     """Every site; or, of very many, those in the recent rounds. A trust of 1 is an equal share."""
     trust, dropped = defaultdict[int, list[float]](list), dict[int, str | None]()
+    doubts = defaultdict[int, list[str | None]](list)
     for record in recent:
         for site, share in zip(record.get("clients", range(clients)), record["trust"], strict=False):
             trust[site].append(share * len(record["trust"]))
             dropped[site] = record["dropped"].get(str(site))
+            doubts[site].append(record.get("doubts", {}).get(str(site)))
     known = presence or Presence()
     connected = set(known.connected) if live and presence else None
     revoked, awaited, slow = set(known.revoked), set(known.awaited), _slow(known)
@@ -47,12 +49,20 @@ def site_rows(
             state, reason = "connected" if site in connected else "disconnected", None
         else:
             state, reason = "disconnected" if reason else "took part" if site in trust else "unseen", None
-        row = {"id": site, "state": state, "reason": reason, "awaited": site in awaited}
+        row = {"id": site, "state": state, "reason": reason, "doubt": _doubt(doubts[site]), "awaited": site in awaited}
         row |= {"connected": None if connected is None else site in connected}
         row |= {"reply_seconds": known.reply_seconds.get(site), "trust": None, "recent_trust": None}
         row |= {"trust": trust[site][-1], "recent_trust": fmean(trust[site])} if site in trust else {}
         rows.append(row | {"accuracy": None, "loss": None} | own.get(site, {}))
     return rows
+
+
+def _doubt(rounds: Sequence[str | None]) -> str | None:
+    """The rule's commonest reason, if it still doubts the site or did in most of these rounds, and how often it did."""
+    reasons = [reason for reason in rounds if reason]
+    if not reasons or not (rounds[-1] or 2 * len(reasons) > len(rounds)):
+        return None
+    return f"doubted in {len(reasons)} of its last {len(rounds)} rounds: {mode(reversed(reasons))}"
 
 
 def _slow(presence: Presence) -> dict[int, str]:

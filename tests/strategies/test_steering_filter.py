@@ -1,4 +1,4 @@
-"""The rule behind `recommended`, on clients whose losses are quadratic and differ."""
+"""`steering-filter`, on clients whose losses are quadratic and differ."""
 
 import numpy as np
 import pytest
