@@ -235,3 +235,30 @@ def test_a_clients_test_samples_follow_its_own_classes(partition):
     everyones = np.bincount(dataset.load("test").labels)
     assert (scored.sum(axis=0) == everyones).all()
     assert np.abs(scored - own / own.sum(axis=0) * everyones).max() <= 1
+
+
+def test_classes_may_be_named_after_a_medical_test():
+    assert pictures({"test_positive/{n}.png": 5, "test_negative/{n}.png": 5}).class_count == 2
+
+
+def test_a_placeholder_in_arrays_is_refused_unless_other_values_come_near():
+    marked = np.where(np.arange(200)[:, None] % 9, X, -999)
+    with pytest.raises(InputError, match=r"-999.*standardise=false"):
+        arrays(x=marked, y=Y).fetch()
+    arrays("standardise=false", x=marked, y=Y).fetch()
+    arrays(x=marked, y=Y, data_version=1).fetch()
+    arrays(x=(X * 500).clip(min=-999), y=Y).fetch()
+
+
+def test_a_feature_that_counts_sorted_samples_is_refused():
+    numbered = np.column_stack([X, np.arange(200)])
+    with pytest.raises(InputError, match="feature 6 only counts"):
+        arrays(x=numbered, y=np.sort(Y)).fetch()
+    arrays(x=numbered, y=Y).fetch()
+
+
+def test_a_quantity_in_arrays_is_not_taken_for_classes():
+    ages = 20 + np.arange(200) % 70
+    with pytest.raises(InputError, match="task=regression"):
+        arrays(x=X, y=ages).fetch()
+    assert arrays(x=X, y=ages - 20).class_count == arrays(x=X, y=ages, data_version=1).class_count - 20

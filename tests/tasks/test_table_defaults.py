@@ -62,7 +62,21 @@ def on_both_sides(held_out, people=PERSON):
 @pytest.mark.parametrize("written", ["{}", "P-{:03}"])
 @pytest.mark.parametrize(
     "name",
-    ["patient_id", "PatientID", "patient_nbr", "Subject", "USUBJID", "MRN", "NHS number", "id", "study.id", "case"],
+    [
+        "patient_id",
+        "PatientID",
+        "patient_nbr",
+        "Subject",
+        "USUBJID",
+        "MRN",
+        "NHS number",
+        "id",
+        "study.id",
+        "case",
+        "SEQN",
+        "patientunitstayid",
+        "pid_hash",
+    ],
 )
 def test_a_person_is_on_one_side_of_every_split(name, written):
     frame = patients(**{name: [written.format(500 + 7 * number) for number in PERSON]})
@@ -124,6 +138,7 @@ SEEN = pandas.date_range("2020-01-01", periods=240)[PERSON]
     ("column", "text", "layout"),
     [
         *(("seen", text, "%Y-%m-%d") for text in ("9999-12-31", "0001-01-01", "1900-01-01", "1970-01-01")),
+        ("seen", "2200-01-01", "%Y-%m-%d"),
         ("seen", "31/12/9999", "%d/%m/%Y"),
         *(("age", text, "%Y-%m-%d") for text in ("-999", "-99", "999")),
         ("weight", "999.9", "%Y-%m-%d"),
@@ -227,3 +242,11 @@ def test_too_many_columns_are_refused_before_any_is_read():
     Path("t.csv").write_text("".join(f"c{n}," for n in range(70_000)) + "label\n" + "1," * 70_000 + "a\n")
     with pytest.raises(InputError, match="70,001 columns, and the limit is 65,536"):
         describe(options_of("t.csv", "table"))
+
+
+@pytest.mark.parametrize("entered", [pandas.date_range("2020-01-01", periods=240), np.arange(240) / 10])
+def test_dates_or_fractions_in_equal_steps_do_not_give_sorted_labels_away(entered):
+    in_order = patients(entered=entered, label=["ill"] * 120 + ["well"] * 120)
+    assert "entered" not in read(in_order).notes()["features"]
+    assert "entered" in read(in_order, "unusual=entered").notes()["features"]
+    assert "entered" in read(patients(entered=entered)).notes()["features"]

@@ -17,6 +17,7 @@ from hedgerow.tasks.dataset import Described, Samples, Split
 from hedgerow.tasks.description import MAX_CLASSES, Description, magnitude_of, one_label_each
 from hedgerow.tasks.users import Users
 
+from .plausibility import refuse_placeholders, refuse_quantities, refuse_row_numbers
 from .splitting import every_fifth, first_groups, groups_of
 from .windows import split_in_time
 
@@ -83,6 +84,9 @@ class OwnDataset(Described):
         if self.reads_as_released:
             contents.people = None
         elif self.holds_arrays:
+            if self.standardise:
+                refuse_placeholders(inputs, self.origin)
+            refuse_row_numbers(inputs, labels, self.origin)
             contents = self._kept_apart(contents)
         if contents.held_out is None:
             contents.held_out = every_fifth(len(labels), contents.owners, contents.people)
@@ -149,6 +153,8 @@ class OwnDataset(Described):
             )
         if len(classes) < 2:
             raise InputError(f"{self.origin} has only one class")
+        if self.holds_arrays and not self.reads_as_released:
+            refuse_quantities(classes, len(self.contents.labels), self.origin)
         counted = classes.dtype.kind != "U" and classes[0] >= 0 and classes[-1] < 2 * len(classes)
         gapless = counted and len(classes) == classes[-1] + 1
         return np.arange(int(classes[-1]) + 1) if gapless or (counted and self.reads_as_released) else classes

@@ -50,7 +50,9 @@ def pictures_in(root: Path, level: Level | None) -> list[Picture]:
             raise InputError(f"{root.joinpath(*parts)} is in no inner folder, so it has no class")
         people = _people(side, inner)
         pictures += sorted(Picture(fold(side[p][inner]), root.joinpath(*p), bool(held_out), people[p]) for p in side)
-    if (labels := {picture.label for picture in pictures}) and all(map(_split_named, labels)):
+    # Two names for one split, such as test_positive and test_negative, are classes.
+    splits = set(map(_split_named, labels := {picture.label for picture in pictures}))
+    if labels and None not in splits and (len(splits) > 1 or len(labels) == 1):
         raise InputError(f"{root} has the splits {_listed(sorted(labels))}, but no folder for each class in them")
     return pictures
 

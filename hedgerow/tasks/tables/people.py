@@ -28,11 +28,14 @@ _WHO_IN_SHORT = r"(?:patienten|pat|pt|sub|usubj|donor|resident|member|bene|cust|
 _NUMBER = r"(?:id|identifier|uid|uuid|guid|key|code|no\.?|nr\.?|nbr|num|number|nummer|ref|hash|pseudonym|#)"
 _PERSON_ID = re.compile(
     rf"(?:.* |unique|anon)?(?:{_WHO}|{_WHO_IN_SHORT}) ?{_NUMBER}(?<!child num)(?<!child number)"
-    rf"|(?:id|nr|code) ?(?:del? |du )?{_WHO}|uniquepid|(?:.* )?(?:mrn|ssn|empi)"
+    rf"|(?:id|nr|code) ?(?:del? |du )?{_WHO}|uniquepid|seqn|(?:.* )?(?:mrn|ssn|empi)"
     rf"|(?:medical record|med rec|nhs|chi|chart|social security|national) ?{_NUMBER}"
 )
 # These may also name something else, such as a school's subject or a drug.
-_MAYBE_PERSON = re.compile(rf"{_WHO}|[pser]?id|(?:(?:{_WHO}|full) ?)?name|e ?mail(?: address)?|pseudonym")
+_MAYBE_PERSON = re.compile(
+    rf"(?:hashed |anon )?(?:{_WHO}|[pser]?id)(?: hash)?|patient\w+id|nhs"
+    rf"|(?:(?:{_WHO}|full) ?)?name|e ?mail(?: address)?|pseudonym"
+)
 _MAYBE_ID = re.compile(rf"(?:case|record|study|hospital|account|file|sample|family|household) ?{_NUMBER}|case|record")
 _FEWEST = 5
 

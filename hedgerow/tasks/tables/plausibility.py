@@ -25,10 +25,10 @@ def _day(text: str) -> float:
 _DAYS = np.array(
     [
         *map(_day, ["1753-01-01", "1800-01-01", "1840-12-31", "1899-12-30", "1899-12-31", "1900-01-01", "1901-01-01"]),
-        *map(_day, ["1904-01-01", "1960-01-01", "1969-12-31", "1970-01-01", "2099-01-01", "2099-12-31", "2100-01-01"]),
+        *map(_day, ["1904-01-01", "1960-01-01", "1969-12-31", "1970-01-01", "2049-12-31", "2050-01-01", "2079-06-06"]),
     ]
 )
-_EARLIEST, _LATEST = _day("1678-01-01"), _day("2262-01-01")
+_EARLIEST, _FAR_OFF, _LATEST = map(_day, ["1678-01-01", "2099-01-01", "2262-01-01"])
 _YES_OR_NO = {"yes", "no", "y", "n", "true", "false", "t", "f", "positive", "negative", "pos", "neg", "0", "1"}
 _NO_LABEL = {
     *("unknown", "unk", "missing", "not known", "n/k", "not recorded", "not available", "not reported", "undefined"),
@@ -52,7 +52,9 @@ def refuse_placeholders(
     if key(column.name) in table.unusual:
         return
     impossible = dated & ((values < _EARLIEST) | (values > _LATEST))
-    suspect = impossible | (np.isin(np.floor(values), _DAYS) if dated else np.isin(values, _NUMBERS))
+    suspect = impossible | (
+        np.isin(np.floor(values), _DAYS) | (values >= _FAR_OFF) if dated else np.isin(values, _NUMBERS)
+    )
     rest, wrong = values[~suspect & ~np.isnan(values)], impossible
     for value in np.unique(values[suspect & ~impossible]):
         distance = abs(value - scaling[0]) / scaling[1] if scaling else math.inf
