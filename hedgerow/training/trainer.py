@@ -22,10 +22,9 @@ from .batching import choose_batching, smallest_batch, sparse_steps
 from .dense import DenseDescent
 from .descent import LoopDescent, Randoms, Statistics
 from .losses import class_weights_of, training_objective, with_weights
-from .plugin_draws import train_keyed
 from .precision import PRECISIONS
 from .shard import Shard
-from .work import Carried, LocalWork
+from .work import Carried, LocalWork, train_keyed
 
 HONEST = TrainingHooks()
 
@@ -139,7 +138,7 @@ class Trainer:
                 work = LocalWork(*given, partial(self._gradient, hooks), out[part], losses[part], statistics, *manner)
                 if not plugin:
                     self._recipe.train(work)
-                elif not train_keyed(self._recipe.train, work, shards[0].client):
+                elif not train_keyed(self._recipe.train, work):
                     alone = True
                     continue
             except (RuntimeError, MemoryError) as error:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.mistakes import refuse_copy
-from hedgerow.common.randomness import Purpose, stream
+from hedgerow.common.randomness import Purpose, globals_seeded, stream
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.config import Training
 
@@ -129,11 +129,6 @@ class LocalWork:
         self._losses.view(len(out), -1).div_(self.steps)
         return out[:, :trained]
 
-    def _follow(self, train: Callable[["LocalWork"], object]) -> None:
-        refuse_copy("the algorithm's train", train(self), self._out)
-        if not self._begun:
-            raise InputError("the algorithm's train must call work.gradient() or work.descend()")
-
     def _step(self, part: slice, rows: np.ndarray, weights: Tensor) -> Tensor:
         own = self._randoms[part], self._out[part], self._statistics[part], self._shards[part]
         return self._take_gradient(rows, weights, *own)
@@ -149,3 +144,23 @@ class LocalWork:
                     row[: len(batch)] = batch
                 yield slice(start, start + len(together)), rows
             start += len(together)
+
+
+def train_keyed(train: Callable[[LocalWork], object], work: LocalWork) -> bool:
+    """Train under a plugin's algorithm or attack, with the global generators keyed by the work's first client.
+
+    If several clients shared those draws, their updates would depend on the cohort, and so on the engine. The work is
+    then undone and the result is False: they must train one by one. A plugin that draws nothing keeps its speed.
+    """
+    # Clients with no memory share one zero.
+    memory = work.memory.clone() if len(work.memory) > 1 and work.memory.stride(0) else None
+    source = stream(work.settings.seed, Purpose.PLUGIN_TRAINING, work._shards[0].client, work.round)
+    with globals_seeded(source, work.weights.device) as has_drawn:
+        refuse_copy("the algorithm's train", train(work), work._out)
+        if not work._begun:
+            raise InputError("the algorithm's train must call work.gradient() or work.descend()")
+        if len(work.memory) == 1 or not has_drawn():
+            return True
+    if memory is not None:
+        work.memory.copy_(memory)
+    return False

@@ -3,19 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, RecordDict
 
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError
+from hedgerow.experiment.plan import Plan
 from hedgerow.flower.messages import Answer
+from hedgerow.numerics.columns import load_compiler
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.server.relay import RelayGrid
+from hedgerow.server.requests import largest_reply
 
 from . import wire
+from .addresses import Address
 from .allocator import Allocator
 from .link import Link
 from .server import GREETING_SECONDS, StreamServer
@@ -106,6 +112,22 @@ class StreamGrid(RelayGrid):
         """Tell the clients that the run is over."""
         farewell = wire.encode_request(wire.Request(wire.DISMISS))
         wait([link.ask(farewell) for link in self.server.links().values()], GREETING_SECONDS)
+
+
+@contextmanager
+def listening(plan: Plan, address: Address, credentials: Path | None, insecure: bool = False) -> Iterator[StreamGrid]:
+    """Clients are dismissed if the block ends well, and otherwise left waiting for a restart."""
+    values = plan.layout.size * plan.config.per_round
+    if plan.device.type == "cpu":
+        # Before any client is kept waiting by it.
+        load_compiler(values)
+    server = StreamServer(address, plan.config.clients, largest_reply(plan), credentials, insecure)
+    try:
+        grid = StreamGrid(server, 4 * values, plan.config.join_timeout)
+        yield grid
+        grid.dismiss()
+    finally:
+        server.stop()
 
 
 def _encode(kind: str, content: RecordDict) -> bytes:

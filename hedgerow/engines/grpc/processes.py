@@ -15,7 +15,7 @@ from hedgerow.server.memory import check_memory
 from .addresses import Address
 from .client_process import run_client
 from .enrolment import client_folder, enroll
-from .listening import listening
+from .grid import listening
 
 
 def run_on_processes(loop: RoundLoop) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from hedgerow.server.federation import GridFederation
 from hedgerow.server.loop import OnRound, round_loop
 
 from .addresses import Address
-from .listening import listening
+from .grid import listening
 
 log = logging.getLogger(__name__)
 
