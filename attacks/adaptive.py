@@ -7,7 +7,8 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
-from hedgerow.numerics.geometry import combine, cosines, gram, norms
+from hedgerow.attacks.remembering import unit
+from hedgerow.numerics.geometry import combine, cosines, gram, norms, quotient
 from hedgerow.strategies.clustering import larger_cluster
 from hedgerow.strategies.insight import clipping_radius
 
@@ -58,10 +59,10 @@ class Adaptive(InformedAttack):
         linkage = self.linkage or ("complete" if knowledge["complete"] else "average")
         products = gram(honest)
         members, lengths = larger_cluster(products, linkage), norms(products)
-        e = _unit(combine(honest, np.full(len(honest), 1 / len(honest))))
+        e = unit(combine(honest, np.full(len(honest), 1 / len(honest))).double())
         direction = -e
         if not members.all():
-            centre = _unit(combine(honest, np.divide(members, lengths, out=np.zeros_like(lengths), where=lengths > 0)))
+            centre = unit(combine(honest, quotient(members, lengths)).double())
             between = cosines(products)[np.ix_(members, ~members)]
             delta = between.mean() if linkage == "average" else between.min()
             cosine = float((e @ centre).clamp(-1, 1))
@@ -72,13 +73,9 @@ class Adaptive(InformedAttack):
         return (float(knowledge["tau"]) * direction).to(honest.dtype)
 
 
-def _unit(vector: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(vector.double(), dim=0, eps=1e-300)
-
-
 def _perpendicular(e: Tensor, towards: Tensor) -> Tensor:
     """Where e and e' coincide every plane through them is as good, so take that of the axis furthest from e."""
     if towards.norm() < 1e-6:
         towards = torch.zeros_like(e)
         towards[e.abs().argmin()] = 1
-    return _unit(towards - (towards @ e) * e)
+    return unit(towards - (towards @ e) * e)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hedgerow.attacks.attack import ATTACKS, InformedAttack, Knowledge, Scene
+from hedgerow.attacks.remembering import unit
 from hedgerow.numerics.geometry import norms_and_products, quotient, row_norms
 from hedgerow.strategies.five_debts import FiveDebts
 from hedgerow.strategies.ledger import Ledger
@@ -42,22 +43,18 @@ class BlindSpot(InformedAttack):
         push, cover = -honest.mean(dim=0).double(), torch.zeros_like(honest[0])
         if isinstance(rule, FiveDebts) and (state := rule.state()):
             ledger, recent = Ledger.under("habits", state), state["recent"].cpu()
-            watched, travelled = rule.watched(len(push)), _unit(state["travelled"].to(push))
+            watched, travelled = rule.watched(len(push)), unit(state["travelled"].to(push))
             lengths, products = norms_and_products(honest, travelled)
             glimpses = honest[:, watched].double().cpu()
             habits = ledger.read(scene.ids[scene.attackers :][: len(honest)], glimpses.numpy())
-            liked = _unit(_unit(glimpses - torch.from_numpy(habits)).mean(dim=0)) - _unit(recent)
+            liked = unit(unit(glimpses - torch.from_numpy(habits)).mean(dim=0)) - unit(recent)
             own = ledger.read(scene.ids[:1], np.zeros_like(habits[:1]))[0]
             cover[watched] = (torch.from_numpy(own) + 1e-3 * glimpses[0].norm() * liked).to(cover)
             travelled[watched] = push[watched] = 0
             lean = min(np.quantile(quotient(products, lengths), 0.25), 0)
-            push = _unit(push - (push @ _unit(travelled)) * _unit(travelled)) + lean * travelled
-        push = (self.length * row_norms(honest).max() * _unit(push)).to(cover)
+            push = unit(push - (push @ unit(travelled)) * unit(travelled)) + lean * travelled
+        push = (self.length * row_norms(honest).max() * unit(push)).to(cover)
         return {"cover": pad(cover, statistics), "push": pad(push, statistics)}
 
     def forge(self, knowledge: Knowledge) -> Tensor:
         return knowledge["cover"] + knowledge["push"]
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(vectors, dim=-1, eps=1e-300)

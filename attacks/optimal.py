@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, Scene
 from hedgerow.attacks.shifted import ShiftedMean, spread
-from hedgerow.attacks.trials import rule_in
+from hedgerow.attacks.trials import Trial, rule_in
 from hedgerow.numerics.geometry import gram
 from hedgerow.strategies.insight import trial
 
@@ -28,21 +29,18 @@ class Optimal(ShiftedMean):
     evaluations: Annotated[int, Field(ge=10, le=1000)] = 20
 
     def shift(self, honest: Tensor, direction: Tensor, scene: Scene) -> float:
-        rule, ids = rule_in(scene), np.array(scene.ids or range(scene.clients))
         known = torch.cat([honest, direction[None]])[:, : scene.trained]
-        if rule.geometric:
+        if rule_in(scene).geometric:
             known = _in_few_coordinates(known)
         honest, direction = known[:-1], known[-1]
-        mean, order = honest.mean(dim=0), np.argsort(ids)
-        # Colluding attackers see too few updates to fill the round, and let each stand for several.
-        rows = honest[torch.from_numpy((order - scene.attackers) % len(honest))]
-        forged = torch.from_numpy(order < scene.attackers)
+        # It works on the rows as the rule perceives them, and not as they were sent.
+        mean, seated = honest.mean(dim=0), Trial(honest, replace(scene, sent=None))
 
         def harm(shift: float) -> float:
-            rows[forged] = candidate = mean + shift * direction
+            seated.rows[seated.places] = candidate = mean + shift * direction
             if not candidate.float().isfinite().all():
                 return -1
-            return float((trial(rule, rows, ids[order].tolist()) - mean).double().norm())
+            return float((trial(seated.rule, seated.rows, seated.ids) - mean).double().norm())
 
         return _best(harm, self.first_tries, self.evaluations)
 

@@ -7,8 +7,9 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, Scene
-from hedgerow.attacks.remembering import Memory, Remembering, Seed, count, unit
+from hedgerow.attacks.remembering import Memory, Remembering, count, unit
 from hedgerow.attacks.ways import fixed_signs
+from hedgerow.strategies.seeded import Seed
 
 _SHRINK, _LEAST_SCALE = 0.7, 0.5
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from hedgerow.attacks.attack import ATTACKS, Scene
 from hedgerow.attacks.disguise import Disguised, peers_of
 from hedgerow.attacks.preference import preferred_direction
-from hedgerow.attacks.remembering import Memory, Seed, typical_length, unit
+from hedgerow.attacks.remembering import Memory, typical_length, unit
 from hedgerow.attacks.ways import Layer, Way, direction_of
+from hedgerow.strategies.seeded import Seed
 
 
 class Push(Disguised):

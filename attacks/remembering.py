@@ -2,10 +2,9 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
@@ -13,8 +12,6 @@ from hedgerow.attacks.attack import Attack, InformedAttack, Knowledge, Scene
 from hedgerow.numerics.geometry import row_norms
 
 Memory = dict[str, Tensor]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class WithMemory(Attack):
@@ -70,7 +67,7 @@ def running_average(memory: Memory, key: str, value: Tensor, decay: float) -> Te
 
 def unit(vector: Tensor) -> Tensor:
     """Zero stays zero."""
-    return vector / vector.norm(dim=-1, keepdim=True).clamp(min=1e-30)
+    return vector / vector.norm(dim=-1, keepdim=True).clamp(min=1e-300 if vector.dtype == torch.float64 else 1e-30)
 
 
 def typical_length(honest: Tensor) -> float:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, Scene
 from hedgerow.attacks.directions import AIM, MEAN, OWN, PREFERRED, SIZE, Directions, Goal
-from hedgerow.attacks.remembering import Memory, Remembering, Seed, count
+from hedgerow.attacks.remembering import Memory, Remembering, count
 from hedgerow.attacks.trials import Trial
 from hedgerow.attacks.ways import Layer
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.strategies.insight import detached
 from hedgerow.strategies.rule import Rule
+from hedgerow.strategies.seeded import Seed
 from hedgerow.strategies.state import entries_under, prefixed
 
 _COPY = "copy."

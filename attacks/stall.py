@@ -3,7 +3,8 @@ from torch import Tensor
 
 from hedgerow.attacks.attack import ATTACKS, Scene
 from hedgerow.attacks.disguise import Disguised, peers_of
-from hedgerow.attacks.remembering import Decay, Memory, running_average
+from hedgerow.attacks.remembering import Memory, running_average
+from hedgerow.common.limits import Decay
 
 
 @ATTACKS.register("stall")

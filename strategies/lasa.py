@@ -1,3 +1,4 @@
+from statistics import median_low
 from typing import Annotated
 
 import numpy as np
@@ -56,7 +57,7 @@ class LASA(Rule):
         vars(self)["robust"] = self.clip
 
     def clipping_radius_for(self, lengths: np.ndarray) -> float | None:
-        return float(np.sort(lengths)[(len(lengths) - 1) // 2]) if self.clip else None
+        return median_low(lengths.tolist()) if self.clip else None
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
         updates, width = updates.contiguous(), updates.shape[1]

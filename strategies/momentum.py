@@ -1,11 +1,11 @@
 from collections.abc import Sequence
-from typing import Annotated
+from statistics import median_low
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
+from hedgerow.common.limits import Decay
 from hedgerow.numerics.columns import LIMIT, require_finite
 from hedgerow.numerics.geometry import row_norms
 from hedgerow.strategies.chain import PreAggregator, Prepared
@@ -48,7 +48,7 @@ class Momentum(PreAggregator):
     takes_weights = True
     rows_per_client = 1
 
-    beta: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    beta: Decay = 0.9
 
     def fewest_clients(self, f: int) -> int:
         return 1
@@ -72,7 +72,7 @@ class Momentum(PreAggregator):
         require_finite(updates)
         rows = self.momenta(updates, context.ids, state)
         after, lengths = with_rows(state, "", context.ids, rows), row_norms(rows)
-        limit = _LONGEST_MEMORY * np.sort(lengths)[(len(lengths) - 1) // 2]
+        limit = _LONGEST_MEMORY * median_low(lengths.tolist())
         for place in np.flatnonzero(lengths > limit).tolist():
             after[str(context.ids[place])] = (rows[place].double() * (limit / lengths[place])).to(rows)
         return Prepared(context.weigh(rows)), after

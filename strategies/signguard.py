@@ -1,4 +1,5 @@
 import math
+from statistics import median_low
 from typing import Annotated
 
 import numpy as np
@@ -55,7 +56,7 @@ class SignGuard(Rule):
         if self.authors_code:
             kept = (self.lower * median < lengths) & (lengths < self.upper * median)
             kept &= self._usual_in_a_run(updates, random)
-            radius = float(np.sort(lengths)[(len(lengths) - 1) // 2])
+            radius = median_low(lengths.tolist())
         else:
             kept = (self.lower * median <= lengths) & (lengths <= self.upper * median) & self._usual(updates, random)
         return Step(*Aggregate.mean_of(updates, kept, clipping_factors(lengths, radius)), state)

@@ -1,7 +1,4 @@
-from typing import Annotated
-
-from pydantic import Field
-
+from hedgerow.common.limits import Decay
 from hedgerow.training.work import LocalWork
 
 from .algorithm import ALGORITHMS, Algorithm
@@ -20,7 +17,7 @@ class ClientMomentum(Algorithm):
 
     sends_gradients = remembers_clients = True
 
-    beta: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    beta: Decay = 0.9
 
     def train(self, work: LocalWork) -> None:
         update = work.gradient()

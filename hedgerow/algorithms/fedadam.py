@@ -3,12 +3,10 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
+from hedgerow.common.limits import Decay
 from hedgerow.common.tensors import Tensors
 
 from .algorithm import ALGORITHMS, Algorithm
-
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Positive = Annotated[float, Field(gt=0, le=10**6)]
 
 
 @ALGORITHMS.register("fedadam")
@@ -25,7 +23,7 @@ class FedAdam(Algorithm):
     Paper: Reddi et al., "Adaptive Federated Optimization", ICLR 2021.
     """
 
-    eta: Positive = 0.01
+    eta: Annotated[float, Field(gt=0, le=10**6)] = 0.01
     beta1: Decay = 0.9
     beta2: Decay = 0.99
     tau: Annotated[float, Field(ge=1e-15, le=10**6)] = 1e-3

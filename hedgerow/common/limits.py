@@ -1,12 +1,15 @@
 """Limits on any value that a user gives."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+from pydantic import Field
 
 T = TypeVar("T")
 
 MAX_DEPTH = 16
 MAX_SPEC_LENGTH = 10_000
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 def within_limits(value: T, depth: int = 0) -> T:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hedgerow.attacks import Attack
 from hedgerow.attacks.attack import Moment, shared_draws
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.experiment.plan import Plan
@@ -54,7 +53,7 @@ class Evaluator:
     def goal_metrics(self, values: Values, rows: np.ndarray | None) -> dict[str, float]:
         """Those of an attack with a goal of its own, for the shared model."""
         plan = self.plan
-        if plan.attack is None or type(plan.attack).goal_metrics is Attack.goal_metrics:
+        if plan.attack is None or not plan.attack.defines("goal_metrics"):
             return {}
         with shared_draws(plan.attack, Moment.SCORING, 0, plan.device):
             return plan.attack.goal_metrics(plan.state.load(values).eval(), batches(plan.dataset, self.samples, rows))

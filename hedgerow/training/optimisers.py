@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from hedgerow.common.limits import Decay
 from hedgerow.common.spec import Component, Registry
 
-Decay = Annotated[float, Field(ge=0, lt=1)]
 Direct = Callable[[Tensor, Tensor, slice, int], object]
 """Turns, in place, minus the gradients into the direction of a step. It also gets these clients' weights, their rows,
 and the number of the step in this round, from 1."""
