@@ -70,14 +70,13 @@ class Reach(Protocol):
 
 @dataclass
 class Adversary:
-    attack: Attack | None = None
-    attackers: Collection[int] = ()
+    attack: Attack | None
+    attackers: Collection[int]
     """Known to the record too, but never to the rule."""
-    colluding: bool = False
+    colluding: bool
     """Whether they know their own updates alone."""
-    trained: int | None = None
-    layout: Layout | None = None
-    server_rate: Callable[[int], float] = lambda round_number: 1.0
+    layout: Layout
+    server_rate: Callable[[int], float]
     watches: list[Watch] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -108,7 +107,7 @@ class Adversary:
         if informed:
             seen, rows = reach.overhear(watched)
             if seen:
-                rows, scene = self.view(round_number, clients, seen, rows, rule, model)
+                rows, scene = self._view(round_number, clients, seen, rows, rule, model)
                 if attack.needs_own_updates:
                     scene = replace(scene, own=_rows_of(attackers, *reach.overhear(attackers), rows))
                 with shared_draws(attack, Moment.OBSERVING, round_number, rows.device):
@@ -124,22 +123,15 @@ class Adversary:
             if memory or (memory is not None and lent):
                 attack.restore(memory)
 
-    def view(
-        self,
-        round_number: int,
-        clients: Collection[int],
-        seen: Sequence[int],
-        rows: Tensor,
-        rule: Rule,
-        model: Tensor | None = None,
+    def _view(
+        self, round_number: int, clients: Collection[int], seen: Sequence[int], rows: Tensor, rule: Rule, model: Tensor
     ) -> tuple[Tensor, Scene]:
         """What an informed attack is shown, given the updates that were overheard."""
         attackers = self.attacking(round_number, clients)
         others = [*(k for k in seen if k not in attackers), *sorted({*clients} - {*attackers, *seen})]
-        scene = Scene(
-            len(clients), len(attackers), detached(rule), (*attackers, *others), self.trained, round_number, model
-        )
-        scene = replace(scene, layout=self.layout, server_rate=self.server_rate(round_number), seen=seen, sent=rows)
+        ids, trained = (*attackers, *others), self.layout.trained
+        scene = Scene(len(clients), len(attackers), detached(rule), ids, trained, round_number, model, self.layout)
+        scene = replace(scene, server_rate=self.server_rate(round_number), seen=seen, sent=rows)
         # Colluding attackers' histories hold their forgeries, so they go by their plain updates.
         return rows if seen[0] in attackers else _perceived(rows, seen, scene), scene
 
@@ -148,7 +140,7 @@ class Adversary:
         if isinstance(self.attack, InformedAttack) and (attackers := set(self.attacking(round_number, ids))):
             for place, client in enumerate(ids):
                 if client in attackers:
-                    disguise(rule, updates[place, : self.trained], client)
+                    disguise(rule, updates[place, : self.layout.trained], client)
 
     def end_round(self) -> None:
         """From now on `state` includes this round. One that is abandoned half-way leaves no trace there."""

@@ -8,7 +8,6 @@ from hedgerow.algorithms import make_algorithm
 from hedgerow.algorithms.stages import make_stages
 from hedgerow.attacks import Scene, make_attack
 from hedgerow.attacks.adversary import Adversary
-from hedgerow.attacks.attack import seed_attack
 from hedgerow.common.devices import choose_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.user_code import load_plugins
@@ -38,8 +37,7 @@ def make_plan(config: Config, *, deployed: bool = False, secret: int | None = No
     The rule draws from the `secret` if there is one, and otherwise from the run's seed.
     """
     load_plugins(config.plugins)
-    dataset, attack = dataset_of(config), make_attack(config.attack)
-    seed_attack(attack, config.seed)
+    dataset, attack = dataset_of(config), make_attack(config.attack, config.seed)
     # Names are checked before any data is prepared.
     PARTITIONS.build(config.partition)
     build_rule(config.strategy, f=0)
@@ -69,7 +67,7 @@ def make_plan(config: Config, *, deployed: bool = False, secret: int | None = No
     metrics_of(config.metrics, dataset)
     attack = attack if attackers else None
     colluding, rate = config.knowledge == "colluding", partial(algorithm.server_rate, config)
-    adversary = Adversary(attack, attackers, colluding, state.layout.trained, state.layout, rate)
+    adversary = Adversary(attack, attackers, colluding, state.layout, rate)
     plan = Plan(config, dataset, state, rule, adversary, stages, deployed)
     if attack:
         attack.check(Scene(config.per_round, max(len(attackers) * config.per_round // config.clients, 1), rule))

@@ -2,7 +2,6 @@
 
 import filecmp
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveFloat, ValidationError
 
 from hedgerow.common.errors import InputError
 from hedgerow.common.files import write_atomically
+from hedgerow.common.spec import parse_spec
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.plan import Plan
 from hedgerow.experiment.sources import FORMAT_VERSION, require_version
@@ -41,7 +41,7 @@ class PrivacyAccount:
     """It does nothing in a run without noise."""
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
-        self.config, self.path = plan.config, directory.path / PRIVACY
+        self.config, self.path, self._delta = plan.config, directory.path / PRIVACY, plan.config.privacy_delta
         self.spent = _opened(plan, directory) if plan.config.privacy_noise and not directory.summary else None
         if self.spent:
             most = self._epsilon(self.spent, ahead=self.config.rounds - directory.resumed_after)
@@ -59,10 +59,6 @@ class PrivacyAccount:
         spent, uncovered = self._epsilon(self.spent), self.spent.uncovered
         stated = {"epsilon": None, "epsilon_of_updates": spent, "no_epsilon": uncovered} if uncovered else {}
         return {"epsilon": spent, "delta": self._delta} | stated
-
-    @property
-    def _delta(self) -> float:
-        return self.config.privacy_delta
 
     def _epsilon(self, spent: _Spent, ahead: int = 0) -> float:
         return composed_epsilon([*spent.inherited, (self.config.privacy_noise, spent.rounds + ahead)], self._delta)
@@ -130,7 +126,7 @@ def _reconstructed(run: Path) -> _Spent:
 
 def _is_fitted(config: Config, notes: Mapping[str, Any]) -> bool:
     """Whether the notes that are stored beside the model hold statistics of the rows."""
-    if re.search(r"[:,]\s*schema\s*=", config.dataset):
+    if "schema" in parse_spec(config.dataset)[1]:
         return False
     # Bytes are divided by 255 whatever their values are.
     scaled = np.any(notes.get("input_shift", 0)) or not np.isin(notes.get("input_scale", 1), (1, 255)).all()

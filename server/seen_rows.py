@@ -1,8 +1,8 @@
 """Whether a starting model may have trained on the rows that its new run is scored on."""
 
-import re
 from pathlib import Path
 
+from hedgerow.common.spec import parse_spec
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.shares import dataset_of
 from hedgerow.runs.provenance import read_events
@@ -36,9 +36,8 @@ def may_have_seen(source: Path, directory: RunDirectory) -> bool:
 
 def _origin(config: Config) -> str:
     """The file that holds the rows, or else the data set's name."""
-    name = config.dataset.partition(":")[0]
-    path = re.search(r"[:,]path=([^,]+)", config.dataset)
-    return str(Path(path[1]).expanduser().resolve()) if path else name
+    name, parameters = parse_spec(config.dataset)
+    return str(Path(parameters["path"]).expanduser().resolve()) if "path" in parameters else name
 
 
 def _validation(config: Config) -> tuple[int, float] | None:

@@ -81,10 +81,15 @@ class Algorithm(Component):
 
     def check(self, config: Config, deployed: bool) -> None:
         """Raise InputError if it cannot run with these settings."""
-        if not self.aggregates:
-            self.require_one_process(config, deployed)
-            if (config.attack != "none" and config.byzantine) or config.strategy != "mean":
-                raise InputError(f"{self.name} aggregates no updates, so no rule or attack applies to it")
+        in_one_process = not deployed and config.engine == "local" and config.evaluation == "server"
+        if not (in_one_process or (self.aggregates and self.shares_one_model)):
+            raise InputError(f"{self.name} runs in one process: it needs engine = local and evaluation = server")
+        if not self.aggregates and ((config.attack != "none" and config.byzantine) or config.strategy != "mean"):
+            raise InputError(f"{self.name} aggregates no updates, so no rule or attack applies to it")
+        if not (self.shares_one_model or config.natural):
+            raise InputError(
+                f"{self.name} scores each client on its own held-out samples, so it needs partition = natural"
+            )
 
     def check_training(self, settings: Training) -> None:
         """Refuse a setting that would mean nothing here, or break the method."""
@@ -100,16 +105,6 @@ class Algorithm(Component):
                 )
         if settings.metrics and not self.shares_one_model:
             raise InputError(f"metrics score one shared model, and {self.name} has a model for each client")
-
-    def require_one_process(self, config: Config, deployed: bool) -> None:
-        if deployed or config.engine != "local" or config.evaluation != "server":
-            raise InputError(f"{self.name} runs in one process: it needs engine = local and evaluation = server")
-
-    def require_natural_clients(self, config: Config) -> None:
-        if not config.natural:
-            raise InputError(
-                f"{self.name} scores each client on its own held-out samples, so it needs partition = natural"
-            )
 
     def evaluator(self, plan: Plan, directory: RunDirectory) -> Evaluator:
         return UserEvaluator(plan, directory) if plan.config.natural else Evaluator(plan)

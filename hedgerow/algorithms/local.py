@@ -1,6 +1,5 @@
 from typing import Any
 
-from hedgerow.experiment.config import Config
 from hedgerow.experiment.plan import Plan
 from hedgerow.runs.run_directory import RunDirectory
 from hedgerow.training.evaluator import Evaluator
@@ -18,10 +17,6 @@ class Local(Algorithm):
     """
 
     aggregates = shares_one_model = False
-
-    def check(self, config: Config, deployed: bool) -> None:
-        super().check(config, deployed)
-        self.require_natural_clients(config)
 
     def evaluator(self, plan: Plan, directory: RunDirectory) -> Evaluator:
         return LocalEvaluator(plan, directory, self)

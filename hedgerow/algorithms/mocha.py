@@ -39,7 +39,6 @@ class Mocha(Algorithm):
 
     def check(self, config: Config, deployed: bool) -> None:
         super().check(config, deployed)
-        self.require_natural_clients(config)
         for key in ("optimiser", "weight_decay", "class_weights", "loss", "start_from"):
             if getattr(config, key) != Config.model_fields[key].default:
                 raise InputError(f"{self.name} solves a problem of its own, from zero, so it takes no {key}")

@@ -19,9 +19,5 @@ class Reptile(Algorithm):
     def server_rate(self, config: Config, round_number: int) -> float:
         return config.server_rate * (1 - (round_number - 1) / config.rounds)
 
-    def check(self, config: Config, deployed: bool) -> None:
-        self.require_one_process(config, deployed)
-        self.require_natural_clients(config)
-
     def evaluator(self, plan: Plan, directory: RunDirectory) -> Evaluator:
         return ReptileEvaluator(plan, directory, self)

@@ -1,29 +1,25 @@
 """The exact median of a growing history, at a cost that hardly grows with it."""
 
-import copy
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 _RECENT = 1024
+_EMPTY = np.empty(0)
 
 
 class RunningMedian:
-    def __init__(self) -> None:
-        # Neither array is ever written to, so copies share them.
-        self._sorted = self._recent = np.empty(0)
-
-    def extend(self, values: Iterable[float]) -> None:
-        self._recent = np.concatenate([self._recent, np.fromiter(values, float)])
-        if len(self._recent) > _RECENT:
-            recent = np.sort(self._recent)
-            self._sorted, self._recent = np.insert(self._sorted, self._sorted.searchsorted(recent), recent), np.empty(0)
+    def __init__(self, ordered: np.ndarray = _EMPTY, recent: np.ndarray = _EMPTY) -> None:
+        # Neither array is ever written to, so histories share them.
+        self._sorted, self._recent = ordered, recent
 
     def plus(self, values: Iterable[float]) -> "RunningMedian":
         """A longer history, with this one left as it is."""
-        longer = copy.copy(self)
-        longer.extend(values)
-        return longer
+        recent = np.concatenate([self._recent, np.fromiter(values, float)])
+        if len(recent) <= _RECENT:
+            return RunningMedian(self._sorted, recent)
+        recent.sort()
+        return RunningMedian(np.insert(self._sorted, self._sorted.searchsorted(recent), recent))
 
     def median_with(self, extra: Sequence[float]) -> float:
         """The median if `extra` were added. k more values move it by at most k places, so only those are read."""

@@ -32,3 +32,11 @@ def test_a_file_that_has_grown_is_split_afresh(hedgerow):
     assert summary("second")["seen_before"]
     Path("own.npz").rename("other.npz")
     assert not flagged(dataset="other.npz:standardise=false", start_from="first")
+
+
+def test_a_file_is_known_however_its_spec_is_spaced():
+    inputs = np.random.default_rng(0).normal(size=(80, 3))
+    np.savez("own.npz", x=inputs[:60], y=inputs[:60, 0] > 0)
+    run(dataset="npz:path=own.npz,standardise=false", out="first", **QUICK)
+    np.savez("own.npz", x=inputs, y=inputs[:, 0] > 0)
+    assert flagged(dataset="npz:standardise=false, path=own.npz", start_from="first")

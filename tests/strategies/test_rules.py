@@ -214,6 +214,6 @@ def test_running_median():
     for _ in range(200):
         extra = (random.integers(0, 50, random.integers(1, 8)) * random.choice([0.01, 1, 100])).tolist()
         assert running.median_with(extra) == np.median(seen + extra)
-        running.extend(extra)
+        running = running.plus(extra)
         seen += extra
     assert sorted(running.values()) == sorted(seen)
