@@ -18,7 +18,7 @@ from hedgerow.common.attributes import copied_attributes, plugin_classes, replac
 from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.layout import Layout
-from hedgerow.common.mistakes import refuse_copy
+from hedgerow.common.mistakes import own_methods, refuse_copy
 from hedgerow.common.randomness import HOST, Purpose, globals_seeded, plugin_draws, stream
 from hedgerow.common.spec import Component, Registry, parse_spec
 from hedgerow.common.user_code import load_installed_plugins
@@ -98,7 +98,10 @@ class Attack(Component):
 
     @classmethod
     def _idle_hooks(cls) -> dict[str, str]:
-        return dict.fromkeys(("observe", "forge", "vary", "needs_own_updates"), "extend InformedAttack, not Attack")
+        strays = [] if cls.defines(*TRAINING_HOOKS, "on_update") else own_methods(cls)
+        idle = dict.fromkeys(strays, "an attack acts in on_batch, on_gradient, train or on_update")
+        informed = ("observe", "forge", "vary", "needs_own_updates")
+        return idle | dict.fromkeys(informed, "extend InformedAttack, not Attack")
 
     def check(self, scene: Scene) -> None:
         """Raise InputError if the attack is undefined for this federation."""

@@ -95,8 +95,9 @@ def takes_cohorts(on_batch: Hook) -> Hook:
 def on_each_batch(on_batch: OnBatch) -> OnBatch:
     def on_cohort(inputs: Tensor, labels: Tensor, classes: int) -> Batch:
         batches = [on_batch(*batch, classes) for batch in zip(inputs, labels, strict=True)]
-        if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
-            raise InputError("on_batch must return the inputs and the labels")
+        pairs = all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches)
+        if not (pairs and all(isinstance(side, Tensor) for batch in batches for side in batch)):
+            raise InputError("on_batch must return the inputs and the labels, as two tensors")
         if len({len(side) for batch in batches for side in batch}) > 1:
             raise InputError(
                 "on_batch must return a label for each input, and as many for each attacker; "

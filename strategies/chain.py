@@ -143,10 +143,10 @@ class Chain(Rule):
         fused = type(self.last) is Mean and self.steps[-1]._averages_directly
         *links, last = self.steps if fused else [*self.steps, self.last]
         for place, link in enumerate(links):
-            (updates, shares), states[place] = link.prepare_step(*inputs_for(link, updates, context), states[place])
+            (updates, shares), states[place] = link.prepare_step(*inputs_for(link, updates, context, states[place]))
             mixings += [] if shares is None else [shares]
             context = context.of_rows(len(updates), context.ids[: len(updates)], weights=None, samples={})
-        step = last.take_step(*inputs_for(last, updates, context), states[len(links)])
+        step = last.take_step(*inputs_for(last, updates, context, states[len(links)]))
         update, trust, states[len(links)] = step
         for shares in reversed(mixings):
             trust = trust @ shares

@@ -52,12 +52,12 @@ def trial(rule: Rule, rows: Tensor, ids: Sequence[int]) -> Tensor:
     context = rule._round_context.of_rows(len(rows), ids)
     for link in links:
         if isinstance(link, PreAggregator) and not isinstance(link, Momentum):
-            rows = link.prepare_step(*inputs_for(link, rows, context), dict(link._rule_state))[0].rows
+            rows = link.prepare_step(*inputs_for(link, rows, context, dict(link._rule_state)))[0].rows
             context = context.of_rows(len(rows), ids[: len(rows)])
     if isinstance(last, FiveDebts):
         # Its whole step would want the model's own coordinates, which a search may have left.
         return last.clipped_mean(rows, context.ids, last._rule_state).update
-    return last.take_step(*inputs_for(last, rows, context), dict(last._rule_state)).update
+    return last.take_step(*inputs_for(last, rows, context, dict(last._rule_state))).update
 
 
 def clipping_radius(rule: Rule, lengths: np.ndarray) -> float | None:

@@ -21,7 +21,7 @@ from hedgerow.numerics.columns import require_finite
 from hedgerow.numerics.geometry import combine, quotient
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.hooks import Attributes, adapt, adapter, idle_hooks, unadapted, undoing
-from hedgerow.strategies.state import State, flattened
+from hedgerow.strategies.state import State, copied, flattened
 
 _BARE_MATRIX = RoundContext()
 
@@ -220,8 +220,8 @@ class Rule(Component):
             # Hedgerow's own rules notice in a pass that they make anyway.
             require_finite(rows)
         with self._drawing(given, rows.device):
-            step = self.take_step(*inputs_for(self, rows, known), dict(self._rule_state))
-        update, trust, state = step
+            step = self.take_step(*inputs_for(self, rows, known, dict(self._rule_state)))
+        update, trust, state = (*_as_aggregate(self, step[:-1]), step[-1]) if self._has_plugin else step
         if tuple(update.shape) != rows.shape[1:] or len(trust) != len(rows):
             raise InputError(
                 f"{self.name} must give an update of shape ({rows.shape[1]},) and a trust for each of {len(rows)} "
@@ -255,17 +255,28 @@ class Rule(Component):
         return self.aggregate(updates, ids=ids, weights=weights).update
 
 
-def inputs_for(rule: Rule, updates: Tensor, context: RoundContext) -> tuple[Tensor, RoundContext]:
-    """The rows and the context as a step takes them: weighted, and for a plugin with a copy of the model."""
-    if context.model is not None and plugin_classes(type(rule)):
-        context = replace(context, model=context.model.to(updates, copy=True))
-    return updates if rule.takes_weights else context.weigh(updates), context
+def inputs_for(rule: Rule, updates: Tensor, context: RoundContext, state: State) -> tuple[Tensor, RoundContext, State]:
+    """What a step takes: the rows weighted, and for a plugin, copies of the model and the state."""
+    if plugin_classes(type(rule)):
+        model = None if context.model is None else context.model.to(updates, copy=True)
+        context, state = replace(context, model=model), copied(state)
+    return updates if rule.takes_weights else context.weigh(updates), context, state
+
+
+def _as_aggregate(rule: Rule, result: Any) -> Aggregate:
+    """A plugin's update and trust, with the trust as shares."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
+        raise InputError(f"{rule.name} must give its update as a tensor, and then a trust for each row")
+    trust = np.asarray(result[1].detach().cpu() if isinstance(result[1], Tensor) else result[1], float)
+    if trust.ndim != 1 or (trust < 0).any():
+        raise InputError(f"{rule.name} must give a trust for each row, and none may be negative")
+    return Aggregate(result[0], trust if np.isclose(trust.sum(), 1) else quotient(trust, trust.sum()))
 
 
 @adapter
 def _adapted_step(rule: Rule, updates: Tensor, context: RoundContext, state: State) -> Step:
     with undoing(rule, context) as left:
-        update, trust = rule.reduce_named(updates, context.ids)
+        update, trust = _as_aggregate(rule, rule.reduce_named(updates, context.ids))
     return Step(update, trust, left)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from hedgerow.common.mistakes import own_methods
 from hedgerow.common.spec import Component, Registry
 from hedgerow.common.tensors import Tensors
 
@@ -19,7 +20,9 @@ class StageContext:
     """What a stage is told about one client's round. Nothing in it comes from the client's data."""
 
     client: int
+    """The client's id."""
     round: int
+    """Counted from 1."""
     rate: float
     """The round's learning rate."""
     model: Tensor
@@ -29,7 +32,10 @@ class StageContext:
     random: np.random.Generator
     """Keyed by seed, client and round. `send` and `receive` get the same draws, so they are no secret."""
     memory: Tensor
-    """What the stage remembers for this client, from zero. Write to it in place. It is empty in `receive`."""
+    """What the stage remembers for this client, from zero. Write to it in place, as with `add_`.
+
+    It is empty unless the stage defines `memory_size`, and in `receive`.
+    """
 
 
 class Stage(Component):
@@ -76,6 +82,8 @@ class Stage(Component):
 
     @classmethod
     def _idle_hooks(cls) -> dict[str, str]:
+        if not any(map(cls.defines, ("on_step", "on_update", "send", "receive"))):
+            return dict.fromkeys(own_methods(cls), "a stage acts in on_step, on_update, or send and receive")
         reason = "a stage cannot send without receive, and a defence alters the update in on_update"
         return {} if cls.defines("receive") else {"send": reason}
 

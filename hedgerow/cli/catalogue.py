@@ -8,6 +8,7 @@ from .experiments import Plugins
 
 def list_everything(plugins: Plugins = None) -> None:
     """Show every rule, attack, algorithm, data set, partition, optimiser, observer and preset, with its parameters."""
+    from hedgerow.aggregation.stages import STAGES
     from hedgerow.algorithms import ALGORITHMS
     from hedgerow.attacks import ATTACKS
     from hedgerow.common.user_code import load_installed_plugins, load_plugins
@@ -21,6 +22,7 @@ def list_everything(plugins: Plugins = None) -> None:
     load_installed_plugins()
     load_plugins(plugins or [])
     sections = {"Rules (--strategy)": RULES, "Attacks": ATTACKS, "Algorithms": ALGORITHMS}
+    sections |= {"Stages": STAGES} if STAGES else {}
     sections |= {"Data sets": DATASETS, "Partitions": PARTITIONS, "Optimisers": OPTIMISERS, "Observers": OBSERVERS}
     for title, registry in sections.items():
         print(title)

@@ -29,14 +29,20 @@ def refuse_idle_hooks(plugin: type, parameters: Collection[str], idle: Mapping[s
     inherited = _inherited(plugin)
     hooks = [name for name in inherited.union(idle) - defined if not name.startswith("_")]
     for name in sorted(defined - names_used(plugin) - set(parameters)):
-        if name in idle:
-            raise InputError(f"{plugin.__name__}.{name} would never be called: {idle[name]}")
         if name not in inherited and not name.startswith("_"):
             for meant in get_close_matches(name.lower(), hooks, 1, _LIKENESS):
                 raise InputError(
                     f"{plugin.__name__}.{name} would never be used; did you mean {meant}? "
                     "If it is your own, start its name with an underscore"
                 )
+        if name in idle:
+            raise InputError(f"{plugin.__name__}.{name} would never be called: {idle[name]}")
+
+
+def own_methods(plugin: type) -> list[str]:
+    """Its public methods that none of Hedgerow's classes has."""
+    names = {name for name, member in _written(plugin) if inspect.isfunction(member) and not name.startswith("_")}
+    return sorted(names - _inherited(plugin))
 
 
 def refuse_copy(hook: str, result: object, target: Tensor) -> None:

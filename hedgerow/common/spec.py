@@ -120,6 +120,9 @@ class Registry(dict[str, type[C]], Generic[C]):
     def register(self, name: str) -> Callable[[Registered], Registered]:
         """A class decorator that makes the component available under `name`, wherever a spec is accepted."""
 
+        if not isinstance(name, str):
+            raise InputError(f'register needs the {self.kind}\'s name, as in register("my-name")')
+
         def add(component: Registered) -> Registered:
             if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
                 raise InputError(f"a {self.kind}'s name must be lower-case letters, digits and hyphens, not {name!r}")

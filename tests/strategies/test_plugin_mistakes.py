@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from hedgerow import strategies
+from hedgerow.aggregation.stages import Stage
+from hedgerow.attacks import Attack
 from hedgerow.common.errors import InputError
 from hedgerow.strategies import Aggregate, PreAggregator, Prepared, Rule, Step
 from hedgerow.strategies.five_debts import FiveDebts
@@ -83,3 +85,36 @@ def test_each_built_in_rule_has_its_strategy_and_no_module_is_exported():
     own = {rule for rule in strategies.RULES.values() if rule.__module__.startswith("hedgerow.")}
     assert own <= {getattr(each, "rule_type", None) for each in exported} and not any(map(inspect.ismodule, exported))
     assert strategies.recommended.Recommended is FiveDebts
+
+
+@pytest.mark.parametrize("base", [Attack, Stage])
+def test_a_class_whose_only_method_is_no_hook_is_refused(base):
+    with pytest.raises(InputError, match=r"poison would never be called: an? \w+ acts in"):
+        type("Mine", (base,), {"poison": prepare})()
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda rows: rows.mean(dim=0),
+        lambda rows: (rows.numpy().mean(axis=0), np.ones(3)),
+        lambda rows: (rows.median(dim=0), np.ones(3)),
+        lambda rows: (rows[0], np.array([2.0, -1, 0])),
+    ],
+)
+def test_a_result_of_another_form_is_named(result):
+    with pytest.raises(InputError, match="Mine must give"):
+        type("Mine", (Rule,), {"reduce": lambda self, updates: result(updates)})()(torch.ones(3, 2))
+
+
+def test_trust_becomes_shares_and_a_refused_step_leaves_the_state_as_it_was():
+    class Careless(Rule):
+        def take_step(self, updates, context, state):
+            total = state.get("total", torch.zeros(2))
+            total += updates[0]
+            return Step(total, [0.5, 0.5, 1], {"total": total})
+
+    rule = Careless()
+    assert rule.aggregate(torch.ones(3, 2)).trust.tolist() == [0.25, 0.25, 0.5]
+    rule.propose(torch.full((3, 2), 1e30))
+    assert rule.state()["total"].tolist() == [1, 1]

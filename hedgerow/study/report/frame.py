@@ -35,6 +35,7 @@ def tidy(directory: Path) -> "DataFrame":
     for run in results:
         row: dict[str, Any] = {"preset": sweep.presets.get(run.path.name)} if "preset" in sweep.axes else {}
         row |= {key: run.versions.get(key, getattr(run.config, key)) for key in axes}
+        row |= {"stages": "none"} if row.get("stages") == "" else {}
         row |= {"chosen": bool(run.tuned) and not run.withheld} if sweep.tune else {}
         for key, value in ({"accuracy": None, "loss": None} | run.summary).items():
             if key != "format_version" and not isinstance(value, dict | list):
