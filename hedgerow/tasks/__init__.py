@@ -3,8 +3,7 @@
 from hedgerow.models.building import build_model
 
 from . import generated, leaf, own, uneven, vision
-from .cifar10 import CIFAR10
-from .cifar100 import CIFAR100
+from .cifar import CIFAR10, CIFAR100
 from .dataset import DATASETS, Dataset, Described, Samples
 from .description import Description
 from .digits import Digits

@@ -16,7 +16,7 @@ from commands import free_port
 from sklearn.datasets import load_digits
 
 from hedgerow.common.errors import InputError
-from hedgerow.tasks import CIFAR10, MNIST, Digits, OnDevice, build_model, cifar10, cifar100, mnist, partition
+from hedgerow.tasks import CIFAR10, CIFAR100, MNIST, Digits, OnDevice, build_model, mnist, partition
 from hedgerow.tasks.augment import crop_flip_erase
 from hedgerow.tasks.download import Remote, download
 from hedgerow.tasks.leaf import shakespeare
@@ -69,7 +69,7 @@ def test_cifar10_downloads_and_reads(publish, monkeypatch):
             member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
             member.size = records.size
             archive.addfile(member, io.BytesIO(records.tobytes()))
-    monkeypatch.setattr(cifar10, "ARCHIVE", publish("cifar-10-binary.tar.gz", packed.getvalue()))
+    monkeypatch.setattr(CIFAR10, "archive", publish("cifar-10-binary.tar.gz", packed.getvalue()))
     samples = CIFAR10().load("train")
     assert samples.labels.tolist() == records[:, 0].tolist() * 5
     assert samples.inputs[1, 2, 3, 4] == records[1, 1 + 2 * 1024 + 3 * 32 + 4]
@@ -83,8 +83,8 @@ def test_cifar100_downloads_and_reads_the_fine_labels(publish, monkeypatch):
             member = tarfile.TarInfo(f"cifar-100-binary/{name}")
             member.size = part.size
             archive.addfile(member, io.BytesIO(part.tobytes()))
-    monkeypatch.setattr(cifar100, "ARCHIVE", publish("cifar-100-binary.tar.gz", packed.getvalue()))
-    train, test = map(cifar100.CIFAR100().load, ("train", "test"))
+    monkeypatch.setattr(CIFAR100, "archive", publish("cifar-100-binary.tar.gz", packed.getvalue()))
+    train, test = map(CIFAR100().load, ("train", "test"))
     assert [*train.labels, *test.labels] == records[:, 1].tolist()
     assert train.inputs[1, 2, 3, 4] == records[1, 2 + 2 * 1024 + 3 * 32 + 4]
 

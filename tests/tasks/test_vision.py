@@ -21,7 +21,7 @@ from hedgerow.experiment.config import Training
 from hedgerow.experiment.shares import dataset_of
 from hedgerow.tasks import CIFAR100, DATASETS, MNIST, OnDevice, build_model
 from hedgerow.tasks.dataset import data_root
-from hedgerow.tasks.vision.datasets import SOURCES
+from hedgerow.tasks.vision import SOURCES
 
 torchvision = pytest.importorskip("torchvision")
 IMAGES = np.random.default_rng(0).integers(256, size=(30, 28, 28), dtype=np.uint8)

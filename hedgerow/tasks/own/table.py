@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hedgerow.common.memory import within_free_memory
 from hedgerow.tasks.dataset import DATASETS
 from hedgerow.tasks.description import MAX_CLASSES, Description, magnitude_of
 from hedgerow.tasks.tables.options import TableOptions
@@ -38,10 +37,6 @@ class Table(OwnDataset, TableOptions):
 
     @cached_property
     def _reading(self) -> _Reading:
-        with within_free_memory(self.path):
-            return self._read()
-
-    def _read(self) -> _Reading:
         from hedgerow.tasks.tables import inference, people, preparation, stored
 
         if self.schema:
@@ -78,7 +73,7 @@ class Table(OwnDataset, TableOptions):
         return self.contents.labels
 
     def describe(self) -> Description:
-        schema, magnitude = self._reading.schema, magnitude_of(self.contents.inputs)
+        magnitude, schema = magnitude_of(self.contents.inputs), self._reading.schema
         found = {"classes": self.classes.tolist() or None, "magnitude": magnitude}
         if not self.schema:
             shift, scale = (np.full(len(schema.features), each) for each in self._scaling())
@@ -92,7 +87,7 @@ class Table(OwnDataset, TableOptions):
         return super().notes() | ({"input_shift": 0.0, "input_scale": 1.0} if unscaled else {})
 
     def schema_text(self) -> str | None:
-        (_, schema, is_complete), (shift, scale) = self._reading, self.description.target
+        (shift, scale), (_, schema, is_complete) = self.description.target, self._reading
         if not schema.label.classes:
             label = schema.label.model_copy(update={"shift": shift, "scale": scale})
             schema = schema.model_copy(update={"label": label})

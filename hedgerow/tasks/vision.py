@@ -1,4 +1,7 @@
-"""torchvision's classification data sets. A name selects a row of a table, and never a module or a file."""
+"""torchvision's classification data sets. The library is imported only when a run asks for one.
+
+A name selects a row of a table, and never a module or a file.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -14,9 +17,10 @@ from hedgerow.common.errors import InputError, excerpt, unknown
 from hedgerow.models.cct import CCT
 from hedgerow.models.perceptron import perceptron
 from hedgerow.models.torchvision_models import torchvision
-from hedgerow.tasks.augment import crop_flip_erase
-from hedgerow.tasks.dataset import DATASETS, Dataset, Samples, Split, data_root
-from hedgerow.tasks.description import MAX_BYTES
+
+from .augment import crop_flip_erase
+from .dataset import DATASETS, Dataset, Samples, Split, data_root
+from .description import MAX_BYTES
 
 
 class Source(NamedTuple):

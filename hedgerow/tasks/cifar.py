@@ -15,9 +15,6 @@ from .augment import crop_flip_erase
 from .dataset import DATASETS, Dataset, Samples, Split, data_root
 from .download import Remote, download
 
-ARCHIVE = Remote(
-    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"
-).mirrored_in("https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets")
 _PIXELS = 3 * 32 * 32
 
 
@@ -27,6 +24,9 @@ class CIFAR10(Dataset):
 
     stores_pixels = True
 
+    archive: ClassVar[Remote] = Remote(
+        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"
+    ).mirrored_in("https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets")
     _folder: ClassVar[str] = "cifar-10-batches-bin"
     _files: ClassVar[dict[str, list[str]]] = {
         "train": [f"data_batch_{number}.bin" for number in range(1, 6)],
@@ -35,10 +35,6 @@ class CIFAR10(Dataset):
     _label_bytes: ClassVar[int] = 1
     """A record's labels come before its pixels, and the last of them is the class."""
     _mean_and_deviation: ClassVar[tuple[float, ...]] = (0.4914, 0.4822, 0.4465, 0.2023, 0.1994, 0.2010)
-
-    @property
-    def archive(self) -> Remote:
-        return ARCHIVE
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -81,6 +77,22 @@ class CIFAR10(Dataset):
 
     def model(self) -> nn.Module:
         return CCT(self.class_count)
+
+
+# The binary version differs from CIFAR-10's by one byte a record, and torchvision reads only the pickled one.
+@DATASETS.register("cifar100")
+class CIFAR100(CIFAR10):
+    """60,000 colour photographs in 100 classes (Krizhevsky), with the CCT-2/3x2 transformer."""
+
+    archive = Remote("https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8")
+    _folder = "cifar-100-binary"
+    _files: ClassVar[dict[str, list[str]]] = {"train": ["train.bin"], "test": ["test.bin"]}
+    _label_bytes = 2
+    _mean_and_deviation = (0.5071, 0.4865, 0.4409, 0.2673, 0.2564, 0.2762)
+
+    @property
+    def class_count(self) -> int:
+        return 100
 
 
 @cache

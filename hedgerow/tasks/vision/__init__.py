@@ -1,3 +1,0 @@
-"""torchvision's data sets and models, by name. The library is imported only when a run asks for one."""
-
-from . import datasets as datasets
