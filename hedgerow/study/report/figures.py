@@ -14,8 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from hedgerow.common.errors import InputError
-from hedgerow.experiment.shares import training_shares
-from hedgerow.tasks import DATASETS
+from hedgerow.experiment.shares import dataset_of, training_shares
 
 from .results import Name, Result, by
 from .scoreboard import Board, score_of
@@ -121,7 +120,7 @@ def trust_map(title: str, block: Sequence[Result], name: Name) -> Figure:
 
 def partition_map(title: str, result: Result) -> Figure:
     config = result.config
-    dataset = DATASETS.build(config.dataset)
+    dataset = dataset_of(config)
     if dataset.is_private:
         raise InputError("the partition figure is not drawn for your own data: a report runs none of a sweep's code")
     samples, shares = training_shares(dataset, config)

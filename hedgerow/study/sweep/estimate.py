@@ -1,32 +1,39 @@
-"""How long a sweep will take, from a few real rounds of its cells. `cost.py` has the training alone."""
+"""How long a sweep will take: its training from a few timed steps on blank samples, and the rest from real rounds."""
 
 import logging
 import random
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from hedgerow.algorithms import Algorithm, make_algorithm
+from hedgerow.client.client import Client
+from hedgerow.common.devices import choose_device
 from hedgerow.common.errors import CannotHoldError
 from hedgerow.common.processes import start_child
 from hedgerow.common.spec import parse_spec
 from hedgerow.common.user_code import load_plugins
 from hedgerow.engines.launch import run_experiment
-from hedgerow.experiment.config import Config
+from hedgerow.experiment.config import Config, Training
+from hedgerow.experiment.shares import dataset_of, training_shares
 from hedgerow.server.loop import OnRound
-from hedgerow.tasks import DATASETS, Dataset, Samples
+from hedgerow.tasks import DATASETS, Dataset, Samples, build_model
 from hedgerow.tasks.dataset import Split
 
-from .cost import training_seconds
 from .grid import as_cell
 
 _BUDGET_SECONDS = 20
+_TIMING_SECONDS = 0.5
+_LARGEST_TIMED_BATCH = 256
 _TIMED_ROUNDS = 3
 _LONGEST_TIMED_TRAINING = 0.2
 _STAND_IN_TRAIN, _STAND_IN_TEST = 3000, 500
@@ -56,8 +63,64 @@ def estimate(cells: Collection[Config]) -> Estimate:
     for config in cells:
         tasks[config.plugins, config.dataset, config.model, config.algorithm, config.per_round].append(config)
     rest = sum(_beyond_training(configs, _BUDGET_SECONDS / len(tasks)) for configs in tasks.values())
-    training = training_seconds(cells)
+    training = _training_seconds(cells)
     return Estimate(training + max(rest, 0), training)
+
+
+def _training_seconds(cells: Iterable[Config]) -> float:
+    """For one job at a time, with every client training. Only natural clients need their data."""
+    total = 0.0
+    for config in cells:
+        clients, samples, size = config.per_round, config.batch_size * config.local_steps, config.batch_size
+        algorithm = make_algorithm(config.algorithm)
+        if config.natural or config.local_epochs or type(algorithm).batch_size is not Algorithm.batch_size:
+            sizes = _sizes(config.training)  # pyright: ignore[reportArgumentType]
+            clients = min(config.clients_per_round or len(sizes), len(sizes))
+            size = algorithm.batch_size(config, max(sizes))
+            samples = fmean(algorithm.samples_trained(config, count, 1) for count in sizes)
+        elif algorithm.sends_gradients:
+            samples = size
+        clients, batch = 1 if config.algorithm == "pooled" else clients, min(size, _LARGEST_TIMED_BATCH)
+        timed = Training(
+            dataset=config.dataset,
+            # These two decide how the data is read.
+            partition=config.partition if config.natural else "iid",
+            data_version=config.data_version,
+            model=config.model,
+            # Blank samples would flatter sparse steps.
+            batching="auto" if config.batching == "sparse" else config.batching,
+            precision=config.precision,
+            batch_size=batch,
+            local_steps=1,
+        )
+        seconds = _step_seconds(timed, config.device, config.threads or 1)  # pyright: ignore[reportArgumentType]
+        total += config.rounds * clients * samples / batch * seconds
+    return total
+
+
+@cache
+def _sizes(settings: Training) -> list[int]:
+    return [len(rows) for rows in training_shares(dataset_of(settings), settings).rows]
+
+
+@cache
+def _step_seconds(settings: Training, device_name: str, threads: int) -> float:
+    """For one client's step."""
+    torch.set_num_threads(threads)
+    dataset, device = dataset_of(settings), choose_device(device_name)
+    model = build_model(settings.model, dataset, 0).to(device)
+    samples, rows = dataset.blank(settings.batch_size).to(device), np.arange(settings.batch_size)
+    client = Client(settings, dataset, model, samples, dict.fromkeys(range(settings.clients), rows))
+    # One chunk stands for them all.
+    del client.shards[client.chunk :]
+    weights = client.layout.flatten(model.state_dict())
+    out = weights.new_empty(len(client.shards), len(weights))
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < _TIMING_SECONDS:
+        started = time.perf_counter()
+        client.train(weights, 1, 0.1, out).tolist()
+        times.append(time.perf_counter() - started)
+    return float(np.median(times[1:])) / len(out)
 
 
 def _beyond_training(cells: Sequence[Config], budget: float) -> float:
@@ -87,7 +150,7 @@ def _kind(config: Config) -> Config:
 
 
 def _round_training(config: Config) -> float:
-    return training_seconds([config]) / config.rounds
+    return _training_seconds([config]) / config.rounds
 
 
 def _brief(config: Config) -> Config:
