@@ -65,7 +65,7 @@ def run(
 
     With no arguments: 20 clients on digits, five of them attacking, defended by the recommended rule.
     """
-    config = config_from(context.params, defaults={})
+    config = _config_from(context.params, defaults={})
 
     from hedgerow.engines.launch import run_experiment
 
@@ -115,24 +115,20 @@ def server(
     if schema and dataset:
         raise InputError("--schema takes the place of --dataset; give one of them")
     sites = {"dataset": sites_dataset(schema)} if schema else {}
-    config = config_from(context.params | {"engine": "grpc"} | sites, DEPLOYED_DEFAULTS | enrolled)
+    config = _config_from(context.params | {"engine": "grpc"} | sites, DEPLOYED_DEFAULTS | enrolled)
 
     from hedgerow.engines.grpc.serving import serve
 
     _train(config, lambda progress: serve(config, out, resume, progress, listen, folder, insecure))
 
 
-def config_from(options: dict[str, Any], defaults: dict[str, Any], stored: Path | None = None) -> "Config":
-    """The defaults, then a file, a preset or the run to resume, then the options.
-
-    `stored` is the settings file of what is being resumed, if that is not a run.
-    """
+def _config_from(options: dict[str, Any], defaults: dict[str, Any]) -> "Config":
+    """The defaults, then a file, a preset or the run to resume, then the options."""
     from hedgerow.runs.records import CONFIG
     from hedgerow.study.settings import config_for
 
     require_server_python()
-    if options["resume"] and options["out"]:
-        stored = Path(options["out"], CONFIG)
+    stored = Path(options["out"], CONFIG) if options["resume"] and options["out"] else None
     return config_for(options["source"], chosen_settings(options), stored, defaults)
 
 

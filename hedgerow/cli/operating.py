@@ -53,16 +53,9 @@ def rollback(
     go on with --resume.
     """
     require_server_python()
-    _require_run(run)
     from hedgerow.server.rollback import roll_back
+    from hedgerow.study.notebook import load_run
 
-    earlier = roll_back(run, to_round, out)
+    earlier = roll_back(load_run(run).directory, to_round, out)
     print(f"{out or run} is back at round {to_round}. The earlier result is in {earlier}")
     print(f"To go on, run the command that started it with --resume --out {shlex.quote(str(out or run))}")
-
-
-def _require_run(run: Path) -> None:
-    from hedgerow.runs.records import CONFIG
-
-    if not (run / CONFIG).exists():
-        raise InputError(f"{run} is not a run: it has no {CONFIG}")
