@@ -11,7 +11,7 @@ from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError
 from hedgerow.common.tensors import Tensors, placed, unpack, vector_bytes
 from hedgerow.experiment.plan import Plan
-from hedgerow.flower.screening import Answer
+from hedgerow.flower.messages import Answer
 from hedgerow.server.pieces import pieces
 from hedgerow.server.relay import RelayGrid, query
 from hedgerow.server.requests import attachment, extended, request, screen_updates
@@ -47,8 +47,8 @@ class Wiretap:
 
     def overhear(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
         heard = self.answers | self._rehearsals
-        answers = {client: [heard[client]] for client in clients if client in heard}
-        seen = screen_updates(answers, self.plan, self.assignment.values.weights).finite()
+        answers = {client: heard[client] for client in clients if client in heard}
+        seen = screen_updates(answers, self.plan, self.assignment).finite()
         return seen.ids, seen.matrix
 
     def _with_memory(self, request: RecordDict, client: int) -> RecordDict:

@@ -1,5 +1,8 @@
 """Each row is measured from the model that the server sent to that client."""
 
+import tracemalloc
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,9 @@ from hedgerow.aggregation.screener import Screener, screen
 from hedgerow.aggregation.stages import Malformed
 from hedgerow.aggregation.step import Stepper
 from hedgerow.common.layout import Layout
+from hedgerow.experiment.config import Config
+from hedgerow.server.planning import make_plan
+from hedgerow.server.requests import request, screen_updates
 from hedgerow.strategies import RoundContext, Rule, Step
 
 LAYOUT = Layout({"w": (2,), "b": (1,)})
@@ -62,3 +68,19 @@ def test_payloads_are_decoded_for_their_own_client_and_version_and_arrays_are_ig
     replies = {3: Reply(model(5)), 4: Reply(model(5), payload=7), 5: Reply({}, payload=8)}
     updates = screen(Screener(replies), ORIGINS, {3: 1, 4: 2, 5: 1}, decode)
     assert updates.matrix.tolist() == [[7, 4, 2], [8, 5, 1]] and updates.dropped == {3: "no payload"}
+
+
+def test_the_server_frees_each_reply_as_it_writes_the_row(monkeypatch):
+    plan = make_plan(Config.of({"dataset": "digits", "clients": 8, "attack": "none"}))
+    values, held, write = plan.state.initial_values(), [], Origin.write_update
+    tracemalloc.start()
+    answers = {client: request(plan, 1, values) for client in range(8)}
+
+    def watch(*given):
+        held.append(tracemalloc.get_traced_memory()[0])
+        write(*given)
+
+    monkeypatch.setattr(Origin, "write_update", watch)
+    updates = screen_updates(answers, plan, SimpleNamespace(round=1, values=values), consume=True)
+    tracemalloc.stop()
+    assert len(updates.ids) == 8 and (np.diff(held) < -0.9 * values.weights.nbytes).all()
