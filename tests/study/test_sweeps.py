@@ -128,7 +128,7 @@ def test_the_gauntlet_ranks_by_worst_case(hedgerow):
         f"sweep gauntlet-quick {rules} --only attack=noise --only attack=backdoor --set rounds=60 --out sweep"
     )
     ranks = [line.split() for line in output.partition("backdoor success\n")[2].splitlines()[:3]]
-    assert [rank[0] for rank in ranks] == ["steering-filter", "mean", "bulyan"]
+    assert [rank[0] for rank in ranks] == ["agreement-filter", "mean", "bulyan"]
     assert ranks[1][2] == "noise" and float(ranks[1][3]) > 50 and ranks[2][1:] == ["cannot", "hold"]
     assert "cannot hold" in write_report(OUT, Path("report")).read_text()
     rows = list(csv.DictReader(Path("report/gauntlet.csv").read_text().splitlines()))
