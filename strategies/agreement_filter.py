@@ -5,7 +5,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.numerics.columns import require_finite
@@ -15,6 +14,7 @@ from hedgerow.strategies import evidence
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.evidence import median, vouched
 from hedgerow.strategies.ledger import Ledger
+from hedgerow.strategies.movement import moved_on, movements_in
 from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
 from hedgerow.strategies.seeded import Seed
 from hedgerow.strategies.state import State
@@ -88,7 +88,7 @@ class AgreementFilter(Rule):
             require_finite(updates)
             weights = claims if context.weights is None else context.weights.cpu().numpy()
             return Step(*Aggregate.mean_of(updates, weights), state)
-        movements = self._movements(updates, state)
+        movements = movements_in(state, updates, MOVEMENT_MEMORIES, self.name)
         lengths, alignments = _lengths_and_cosines(updates, movements)
         sizes = claims.clip(1, min(MOST_CREDIT, vouched(claims, f) * max(MOST_CREDIT / f, 1)))
         per_size = lengths / sizes
@@ -125,7 +125,7 @@ class AgreementFilter(Rule):
         weights = _weights(sum(penalties.values()) + opposed)
 
         recent = alignments[:, 0] if "movements" in state else None
-        credit = sizes ** evidence.endorsement(agreed, aligned, recent)
+        credit = sizes ** evidence.endorsement(agreed, aligned, recent) if sizes.max() > 1 else sizes
         radius = _honest_length(lengths / credit, f)
         # Among few clients the next longest update is a poor measure, and the one with a rare class is often longer.
         radius += (SLACK * max(usual, radius) - radius) / f**2
@@ -137,9 +137,8 @@ class AgreementFilter(Rule):
             "habits": habits + np.maximum(HABIT_RATE, 1 / rounds)[:, None] * deviations,
             "steering": records,
         }
-        kept = to_device(MOVEMENT_MEMORIES[:, None], updates.device)
         after = {name: books[name].written(ids, values) for name, values in rows.items()} | dict(opposition.state)
-        after |= {"movements": torch.addcmul(result.update.double(), kept, movements)}
+        after |= moved_on(movements, result.update, MOVEMENT_MEMORIES)
         after |= {"usual": torch.tensor(usual, dtype=torch.float64)}
         return Step(*result, after, _reasons(context, weights, opposition.penalties | penalties))
 
@@ -147,13 +146,6 @@ class AgreementFilter(Rule):
         self, aligned: np.ndarray, agreed: np.ndarray, updates: Tensor, context: RoundContext, state: State
     ) -> Opposition:
         return Opposition({OPPOSED: evidence.contradiction(aligned, agreed)}, {})
-
-    def _movements(self, updates: Tensor, state: State) -> Tensor:
-        if "movements" not in state:
-            return updates.new_zeros(len(MOVEMENT_MEMORIES), updates.shape[1], dtype=torch.float64)
-        if (known := state["movements"].shape[1]) != updates.shape[1]:
-            raise InputError(f"{self.name} remembers updates of {known} values, but got {updates.shape[1]}")
-        return state["movements"].to(updates.device)
 
     def _sketch(self, rows: Tensor) -> np.ndarray:
         return sketch(rows, SKETCH_WIDTH, stream(self.key, Purpose.RULE))
@@ -207,4 +199,5 @@ def _lengths_and_cosines(updates: Tensor, movements: Tensor) -> tuple[np.ndarray
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    return quotient(vectors, np.sqrt(np.einsum("...i,...i", vectors, vectors))[..., None])
+    lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors))
+    return vectors * quotient(np.ones_like(lengths), lengths)[..., None]

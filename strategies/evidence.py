@@ -38,13 +38,15 @@ def contradiction(aligned: np.ndarray, agreed: np.ndarray) -> np.ndarray:
 
 def _dissent(cosines: np.ndarray, part: float = SUSPECT_BELOW) -> np.ndarray:
     # Where most clients share no course, it means nothing to oppose it.
-    shared = np.clip((median(cosines) - FAINT) / (CLEAR - FAINT), 0, 1)
+    shared = min(max(float(median(cosines)) - FAINT, 0) / (CLEAR - FAINT), 1)
     return np.minimum(shortfall(cosines, spreads=2, part=part), MOST_PENALTY * shared**2)
 
 
 def shortfall(cosines: np.ndarray, spreads: float, part: float = SUSPECT_BELOW) -> np.ndarray:
     """A penalty for lying below this part of the median cosine, and by more than so many median deviations."""
-    typical = median(cosines)
+    typical = float(median(cosines))
+    if cosines.min() >= part * typical:
+        return np.zeros(len(cosines))
     bar = min(part * typical, typical - max(FAINT, spreads * median(np.abs(cosines - typical))))
     return np.minimum(2 * ((bar - cosines).clip(0) / max(FALLS_OVER * typical, FAINT)) ** 2, MOST_PENALTY)
 
@@ -56,7 +58,7 @@ def endorsement(agreed: np.ndarray, aligned: np.ndarray, recent: np.ndarray | No
     that earns its credit and then does harm with it is given away by the others, who push back against those steps.
     """
     earned = (agreed / max(ENDORSED_PART * median(agreed), LEAST_ENDORSED)).clip(0, 1) ** 2
-    welcome = 1 if recent is None else np.clip(median(recent) / LEAST_ENDORSED, 0, 1)
+    welcome = 1 if recent is None else min(max(float(median(recent)) / LEAST_ENDORSED, 0), 1)
     return earned * welcome * np.exp(-_dissent(aligned, LEADING_PART))
 
 

@@ -5,7 +5,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.numerics.geometry import clipping_factors, quotient, row_norms
@@ -14,6 +13,7 @@ from hedgerow.strategies.clipping import arc_radius
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.groups import excess
 from hedgerow.strategies.ledger import Ledger
+from hedgerow.strategies.movement import moved_on, movements_in
 from hedgerow.strategies.rule import RULES, Aggregate, Rule, Step
 from hedgerow.strategies.seeded import Seed
 from hedgerow.strategies.state import State
@@ -69,7 +69,7 @@ class SteeringFilter(Rule):
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
         ids, f, before = context.ids, self.f or 0, {name: Ledger.under(name, state) for name in _LEDGERS}
-        movements, lengths = self._movements_for(updates, state), row_norms(updates)
+        movements, lengths = movements_in(state, updates, MOVEMENT_MEMORIES, self.name), row_norms(updates)
         radius = arc_radius(lengths, f)
         # These clip each update to the radius, and make the radius the unit of length.
         scales = quotient(np.ones(len(ids)), np.maximum(lengths, radius))[:, None]
@@ -100,15 +100,7 @@ class SteeringFilter(Rule):
         habits = habits + np.maximum(1 - HABIT_MEMORY, 1 / rounds) * (sketches - habits)
         rows = zip(_LEDGERS, (rounds, records, debts, habits), strict=True)
         after = {name: before[name].written(ids, values) for name, values in rows}
-        kept = to_device(MOVEMENT_MEMORIES[:, None], updates.device)
-        return Step(*result, after | {"movements": torch.addcmul(result.update.double(), kept, movements)})
-
-    def _movements_for(self, updates: Tensor, state: State) -> Tensor:
-        if "movements" not in state:
-            return updates.new_zeros(len(MOVEMENT_MEMORIES), updates.shape[1], dtype=torch.float64)
-        if (known := state["movements"].shape[1]) != updates.shape[1]:
-            raise InputError(f"{self.name} remembers updates of {known} values, but got {updates.shape[1]}")
-        return state["movements"].to(updates.device)
+        return Step(*result, after | moved_on(movements, result.update, MOVEMENT_MEMORIES))
 
     def _sketch(self, rows: Tensor) -> np.ndarray:
         return sketch(rows, SKETCH_WIDTH, stream(self.key, Purpose.RULE))

@@ -100,9 +100,9 @@ class Stepper:
             updates = updates.without({c: "it gave no sample count" for c in updates.ids if c not in updates.samples})
         metrics = median_metrics([updates.metrics.get(client, {}) for client in updates.ids])
         outcome = Outcome(dropped=dict(sorted(updates.dropped.items())), metrics=metrics)
-        if shortage := self.shortage(len(updates.ids)):
+        if shortage := self.shortage(len(updates.ids), updates.dropped):
             return replace(outcome, skipped=shortage)
-        context = context or RoundContext()
+        context = replace(context or RoundContext(), broken=self._broken(updates.dropped))
         versions = updates.versions or [context.round] * len(updates.ids)
         step = self.rule.propose(
             updates.matrix[:, :trained],
@@ -134,15 +134,19 @@ class Stepper:
             self.rule.adopt_state(state)
             outcome.pending = None
 
-    def shortage(self, replies: int) -> str | None:
+    def shortage(self, replies: int, dropped: Mapping[int, str]) -> str | None:
         """Why this many usable replies are too few for a step, if they are."""
         if replies < self.quorum:
             return f"{replies} usable replies are fewer than the quorum of {self.quorum}"
         try:
-            self.rule.check(replies)
+            self.rule.check(replies + self._broken(dropped))
         except InputError as error:
             return str(error)
         return None
+
+    def _broken(self, dropped: Mapping[int, str]) -> int:
+        """An update that is not finite shows its sender to be one of the f. Silence does not."""
+        return min(list(dropped.values()).count(NOT_FINITE), self.rule.f or 0) if self.rule.counts_broken else 0
 
     def capped(self, claims: Sequence[float]) -> list[float]:
         """The weights of clients who claim these sample counts."""

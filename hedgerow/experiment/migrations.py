@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hedgerow.common.spec import links_of
+
 from .config import Config
 from .recommended import renamed, resolved
 
@@ -36,7 +38,7 @@ def respelt(settings: Mapping[str, Any]) -> dict[str, Any]:
         result["strategy"] = renamed(spec, "validated", "server-gains")
     for key, defaults in _PARAMETERS.items():
         if isinstance(spec := result.get(key), str):
-            result[key] = "+".join(_with_default(link, defaults) for link in re.split(r"\+(?!\d)", spec))
+            result[key] = "+".join(_with_default(link, defaults) for link in links_of(spec))
     return result
 
 

@@ -20,6 +20,7 @@ from hedgerow.aggregation.updates import Updates
 from hedgerow.common.errors import InputError, unknown
 from hedgerow.numerics.columns import LIMIT
 from hedgerow.strategies.context import RoundContext
+from hedgerow.strategies.earlier import as_stored
 from hedgerow.strategies.state import entries_under, prefixed
 
 from .arrays import values_of
@@ -140,7 +141,7 @@ class Defence(Stepper):
         replies = Screener(dict(sorted(replies.kept.items())), replies.dropped)
         form, usable = self.fit_to_form(replies), replies.kept.values()
         # Before anything believes the form, which attackers may have set if the replies are few.
-        if shortage := self.shortage(len(usable)):
+        if shortage := self.shortage(len(usable), replies.dropped):
             return None, Outcome(skipped=shortage, dropped=replies.dropped)
         if not any(map(math.prod, form.shapes.values())):
             return None, Outcome(skipped="the replies hold no values", dropped=replies.dropped)
@@ -230,6 +231,7 @@ class Defence(Stepper):
         version = int(state.get("version", 1))
         if version > STATE_VERSION:
             raise InputError("a newer Hedgerow saved this state")
+        self.rule = self.choices.rule = as_stored(self.rule, entries_under("rule.", state))
         self.choices.restore(entries_under("choices.", state))
         # Under version 1 none were looked for, so the rule's memory includes them.
         self._statistics = [] if version == 1 else None

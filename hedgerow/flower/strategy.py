@@ -100,10 +100,10 @@ class RobustStrategy(Defence, CheckedStart):
         source: RuleSource
         if (rule_type := self.rule_type) and rule is None:
             source = partial(_made, rule_type, rule_parameters)
-        elif self.rule_type or rule is None:
+        elif self.rule_type:
             raise InputError("give RobustStrategy a rule, or a named strategy keywords, as in Krum(f=5)")
         else:
-            source = rule
+            source = "recommended" if rule is None else rule
         if not (0 <= fraction_train <= 1 and 0 <= fraction_evaluate <= 1):
             raise InputError("fraction_train and fraction_evaluate must lie in [0, 1]")
         choices = Choices(source, f, quorum, seed)

@@ -72,7 +72,7 @@ def test_a_sweep_keeps_its_cells_and_gives_a_new_one_the_same_defaults(hedgerow)
 def test_the_same_file_in_a_new_folder_has_todays_defaults_and_other_cells():
     old, new = read_sweep("grid.toml", history=history_of(Path("swept"))).cells, read_sweep("grid.toml").cells
     assert {config.attack for config in old.values()} == {"ipm:epsilon=100", "none", "backdoor:size=1,scale=4"}
-    assert {config.strategy for config in new.values()} == {"steering-filter", "centered-clipping"}
+    assert {config.strategy for config in new.values()} == {"agreement-filter", "centered-clipping"}
     assert not {cell_namer(Path("swept"))(config) for config in new.values()} & old.keys()
 
 
@@ -82,7 +82,7 @@ def test_the_same_file_in_a_new_folder_has_todays_defaults_and_other_cells():
         ("strategy", "nnm+centered-clipping:f=1", "nnm+centered-clipping:f=1,tau=10"),
         ("strategy", "clipping:tau=1e+3+centered-clipping", "clipping:tau=1e+3+centered-clipping:tau=10"),
         ("strategy", "centered-clipping:f=1, tau = auto", "centered-clipping:f=1, tau = auto"),
-        ("strategy", "validated:samples=20", "validated:samples=20,every_class=false"),
+        ("strategy", "validated:samples=20", "server-gains:samples=20,every_class=false"),
         ("attack", "distributed-backdoor:until=8", "distributed-backdoor:until=8,scale=4"),
         ("attack", "backdoor:scale=1", "backdoor:scale=1"),
         ("attack", "constrained-backdoor", "constrained-backdoor"),

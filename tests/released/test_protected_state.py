@@ -28,3 +28,22 @@ def test_two_more_rounds_give_the_same_model(name, options):
     strategy = protect(OLDER.make("FedAvg", halfway), RULE, f=1, **options)
     strategy.restore(load_file(STORED / f"{name}-state.safetensors"))
     assert gap(OLDER.run(strategy, Nodes(OLDER.app(train)), halfway, 2)[0], final) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("recommended", "steering-filter"), ("arc+recommended", "arc+steering-filter"), ("validated", "server-gains")],
+)
+def test_a_state_goes_on_with_the_rule_that_its_name_then_stood_for(typed, meant):
+    def made(rule, arrays):
+        own = {"server_update": lambda given: list(descend(9, dict(zip(START, given, strict=True))).values())}
+        return protect(OLDER.make("FedAvg", arrays), rule, f=1, seed=5, **own if typed == "validated" else {})
+
+    def two_rounds(strategy, arrays):
+        return OLDER.run(strategy, Nodes(OLDER.app(descend)), arrays, 2)[0]
+
+    halfway = two_rounds(first := made(meant, START), START)
+    restored, named = made(typed, halfway), made(meant, halfway)
+    restored.restore(first.state()), named.restore(first.state())
+    assert gap(two_rounds(restored, halfway), two_rounds(named, halfway)) == 0
+    assert restored.protection.rule.name == meant

@@ -14,7 +14,16 @@ import hedgerow
 from hedgerow.strategies import RULES, Mean, Median, RobustStrategy
 
 # Two need the server's data, and the others let a long update overflow float16.
-LEFT_OUT = ("fltrust", "validated", "mean", "bucketing", "clustering", "foolsgold", "robust-learning-rate")
+LEFT_OUT = (
+    "fltrust",
+    "validated",
+    "server-gains",
+    "mean",
+    "bucketing",
+    "clustering",
+    "foolsgold",
+    "robust-learning-rate",
+)
 
 
 def to_array(tensor):

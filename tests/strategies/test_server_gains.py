@@ -43,7 +43,7 @@ def test_it_follows_its_formula_and_keeps_up_with_the_honest_clients(name, n, f)
     for t, (rows, own) in enumerate(rounds):
         rows[:f] = ATTACKS[name](t, rows[f:], own)
     rule, lead = make_rule("server-gains", f=f), 0
-    for (rows, own), expected in zip(rounds, reference.validated(rounds, f), strict=True):
+    for (rows, own), expected in zip(rounds, reference.server_gains(rounds, f), strict=True):
         update = step(rule, rows, own).update.numpy()
         assert_close(update, expected["update"], 1e-6)
         lead += expected["rate"] * (update @ expected["way"] - expected["gains"][f:].mean() - lead)

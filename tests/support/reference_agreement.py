@@ -137,3 +137,7 @@ def agreement_filter(rounds, f):
         radius = honest(credit) * (1 - f**-2) + 1.5 * max(usual, honest(credit)) * f**-2
         steps.append(sum(share[k] * min(length[k], radius * credit[k]) * way[k] for k in rows) / sum(share.values()))
         yield steps[-1]
+
+
+def first_round(x, f, own=None):
+    return next(agreement_filter([(dict(enumerate(x)), [1] * len(x), own)], f)) if f else x.mean(axis=0)

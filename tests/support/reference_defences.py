@@ -4,6 +4,7 @@ from itertools import combinations, product
 from statistics import median_low
 
 import numpy as np
+from reference_agreement import first_round
 from reference_baselines import draw
 from references import clip
 from scipy.spatial.distance import cdist
@@ -160,7 +161,7 @@ def five_debts(rounds, f):
     return steps
 
 
-def validated(rounds, f):
+def server_gains(rounds, f):
     """`rounds` holds each round's updates and the server's own. For each, what the rule and its bound are made of."""
 
     def unit(vector):
@@ -206,8 +207,10 @@ DEFENCES = {
     "caf": caf,
     "dnc": dnc,
     "signguard": lambda x, f: signguard(x),
-    "validated": lambda x, f: validated([(x, x[-1])], f)[0]["update"],
+    "server-gains": lambda x, f: server_gains([(x, x[-1])], f)[0]["update"],
     "fltrust": lambda x, f: fltrust(x, x[-1]),
     "five-debts": lambda x, f: five_debts([x], f)[0],
-    **dict.fromkeys(["steering-filter", "recommended"], lambda x, f: steering_filter([dict(enumerate(x))], f)[0]),
+    "steering-filter": lambda x, f: steering_filter([dict(enumerate(x))], f)[0],
+    **dict.fromkeys(["agreement-filter", "recommended"], lambda x, f: first_round(x, f)),
+    "validated": lambda x, f: first_round(x, f, x[-1]),
 }
