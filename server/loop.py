@@ -155,7 +155,6 @@ def round_loop(
     on_round: OnRound,
     *,
     deployed: bool = False,
-    kind: type[RoundLoop] = RoundLoop,
     signals: StopSignals | None = None,
 ) -> Iterator[RoundLoop]:
     """A checked plan and a held run directory, ready for a federation. Runs in one process share their `signals`."""
@@ -169,7 +168,7 @@ def round_loop(
         try:
             with signals.welcome():
                 _keep_stored_attack(plan, directory.path)
-                loop = kind(plan, directory, on_round, signals)
+                loop = RoundLoop(plan, directory, on_round, signals)
             # NumPy's BLAS has threads of its own, which spin after each small product and starve PyTorch's.
             own_pools = ThreadpoolController().select(threading_layer="pthreads")
             with own_pools.limit(limits=1), nullcontext() if directory.summary else loop.pulse:

@@ -1,7 +1,6 @@
 """Pre-aggregators, chains of them before a rule, and the specs that name both."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,7 +11,7 @@ from typing_extensions import Self
 from hedgerow.common.attributes import fingerprint
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import WORD, Purpose, globals_seeded, stream
-from hedgerow.common.spec import parse_spec
+from hedgerow.common.spec import links_of, parse_spec
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.hooks import adapt, adapter, idle_hooks, unadapted, undoing
 from hedgerow.strategies.mean import Mean
@@ -195,8 +194,7 @@ def make_rule(spec: str, f: int | None = None, seed: int = 0) -> Rule:
 
 def build_rule(spec: str, f: int | None = None, seed: int = 0) -> Rule:
     """`make_rule` with no warning, for code that only inspects a spec."""
-    # The plus of 1e+3 is part of a number.
-    links = re.split(r"\+(?!\d)", spec)
+    links = links_of(spec)
     if len(links) > MAX_LINKS:
         raise InputError(f"a chain may have at most {MAX_LINKS} links, and this one has {len(links):,}")
     if len(links) > 1 and not all(map(str.strip, links)):

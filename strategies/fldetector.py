@@ -11,11 +11,10 @@ from hedgerow.common.randomness import Purpose, stream
 from hedgerow.numerics.columns import LIMIT, require_finite
 from hedgerow.numerics.geometry import combine, gram, row_norms
 from hedgerow.numerics.order_statistics import middle_mean, middle_share
-from hedgerow.strategies.client_rows import with_rows
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES, Rule, Step
 from hedgerow.strategies.seeded import Seed
-from hedgerow.strategies.state import State
+from hedgerow.strategies.state import State, with_rows
 
 _REFERENCE_SAMPLES = 10
 

@@ -4,10 +4,9 @@ from torch import Tensor
 
 from hedgerow.numerics.columns import LIMIT, require_finite
 from hedgerow.numerics.geometry import combine, gram, norms, quotient, row_norms
-from hedgerow.strategies.client_rows import with_rows
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES, Rule, Step
-from hedgerow.strategies.state import State
+from hedgerow.strategies.state import State, with_rows
 
 # Times the median length.
 _LONGEST_REMEMBERED = 10

@@ -9,10 +9,9 @@ from hedgerow.common.limits import Decay
 from hedgerow.numerics.columns import LIMIT, require_finite
 from hedgerow.numerics.geometry import row_norms
 from hedgerow.strategies.chain import PreAggregator, Prepared
-from hedgerow.strategies.client_rows import with_rows
 from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import RULES
-from hedgerow.strategies.state import State
+from hedgerow.strategies.state import State, with_rows
 
 # In median lengths. An update of 1e30 would otherwise take 650 rounds to fade.
 _LONGEST_MEMORY = 10

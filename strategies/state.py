@@ -1,6 +1,6 @@
 """What a rule carries from round to round."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -37,3 +37,11 @@ def entries_under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 def prefixed(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {prefix + key: value for key, value in state.items()}
+
+
+def with_rows(state: State, prefix: str, ids: Sequence[int], rows: Tensor) -> dict[str, Tensor]:
+    """The state with these clients' vectors replaced, each under the prefix and its id. Other clients keep theirs."""
+    keys = [f"{prefix}{client}" for client in ids]
+    # Views would keep a whole matrix alive for one absent client.
+    some_absent = any(key.startswith(prefix) for key in state.keys() - keys)
+    return {**state, **{key: row.clone() if some_absent else row for key, row in zip(keys, rows, strict=True)}}

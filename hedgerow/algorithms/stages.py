@@ -1,7 +1,5 @@
 """The stages that a run's settings ask for, and what the run must be for them to hold."""
 
-import re
-
 import torch
 
 from hedgerow.aggregation.pipeline import Pipeline
@@ -10,6 +8,7 @@ from hedgerow.aggregation.stages import STAGES, Stage
 from hedgerow.common.errors import UnknownNameError
 from hedgerow.common.layout import Layout
 from hedgerow.common.secrecy import RefusalError
+from hedgerow.common.spec import links_of
 from hedgerow.experiment.config import Training
 
 from .algorithm import Algorithm
@@ -18,8 +17,7 @@ from .algorithm import Algorithm
 def make_stages(settings: Training, algorithm: Algorithm, layout: Layout, device: torch.device) -> Pipeline:
     """Privacy comes first, so every stage that a server can name sees only what already has its noise."""
     try:
-        # The plus of 1e+3 is part of a number.
-        stages = [STAGES.build(spec) for spec in re.split(r"\+(?!\d)", settings.stages) if settings.stages]
+        stages = [STAGES.build(spec) for spec in links_of(settings.stages) if settings.stages]
     except UnknownNameError as error:
         raise RefusalError(f"{error} (a stage is a plugin, which the server and each client must load)") from None
     if settings.privacy_clip or settings.privacy_noise:

@@ -1,14 +1,14 @@
 """Mistakes in a plugin's class that would otherwise pass in silence."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from types import CodeType
 
 from torch import Tensor
 
 from .attributes import plugin_classes
 from .errors import InputError
+from .source_files import nested_code
 
 # "reduse" is this much like "reduce", and "stats" is less like "state".
 _LIKENESS = 0.82
@@ -57,7 +57,7 @@ def names_used(plugin: type, own_name: bool = False) -> set[str]:
     for name, member in _written(plugin):
         function = getattr(member, "fget", None) or getattr(member, "func", member)
         if callable(function) and (code := getattr(inspect.unwrap(function), "__code__", None)):
-            used |= {each for each in _names_in(code) if own_name or each != name}
+            used |= {each for inner in nested_code(code) for each in inner.co_names if own_name or each != name}
     return used
 
 
@@ -69,13 +69,6 @@ def _written(plugin: type) -> list[tuple[str, object]]:
 
 def _is_hedgerows(member: object) -> bool:
     return inspect.isfunction(member) and str(member.__module__).startswith("hedgerow.")
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
 
 
 def _inherited(plugin: type) -> set[str]:

@@ -93,6 +93,11 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
     return name.strip().lower(), parameters
 
 
+def links_of(chain: str) -> list[str]:
+    """The specs that are joined by plus signs. The plus of 1e+3 is part of a number."""
+    return re.split(r"\+(?!\d)", chain)
+
+
 def with_name_key(spec: str) -> str:
     """`torchvision:resnet18,norm=group` is short for `torchvision:name=resnet18,norm=group`."""
     return re.sub(r"^torchvision:(?=[^=,]+(,|$))", "torchvision:name=", spec)

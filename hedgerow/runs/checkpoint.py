@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from hedgerow.common.errors import InputError
-from hedgerow.common.files import write_atomically
 from hedgerow.common.tensors import digest, on_host
 from hedgerow.strategies.state import entries_under, prefixed
 
@@ -51,9 +50,6 @@ class Checkpoint:
 
     def _on_device(self) -> list[str]:
         return self.on_device or [key for key, value in self.strategy.items() if value.is_cuda]
-
-    def write(self, path: Path) -> None:
-        write_atomically(path, self.content())
 
     def content(self) -> bytes:
         tensors = {"weights": self.weights}

@@ -128,21 +128,16 @@ class RunDirectory:
         # The lines that the checkpoint counts must reach the disk before it does.
         with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
             os.fsync(file.fileno())
-        checkpoint.write(self.path / CHECKPOINT)
+        write_atomically(self.path / CHECKPOINT, checkpoint.content())
         if model is not None:
             self.write_model(model)
 
     def write_model(self, model: dict[str, Tensor]) -> None:
-        write_model(self.path, model)
+        write_atomically(self.path / MODEL, model_content(model))
 
-    def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
+    def finish(self, summary: dict[str, Any]) -> None:
         self.summary = {"format_version": FORMAT_VERSION} | summary
         write_atomically(self.path / SUMMARY, json.dumps(self.summary, indent=2, allow_nan=False).encode() + b"\n")
-        return self.summary
-
-
-def write_model(run: Path, model: dict[str, Tensor]) -> None:
-    write_atomically(run / MODEL, model_content(model))
 
 
 def cut_back(run: Path, checkpoint: Checkpoint | None) -> None:

@@ -1,7 +1,6 @@
 """Which settings belong to a defence, and may therefore differ between the rows of one table."""
 
-import re
-
+from hedgerow.common.spec import links_of
 from hedgerow.experiment.config import settings_with
 from hedgerow.experiment.groups import Group
 
@@ -13,11 +12,6 @@ TUNABLE = [
     key for group in (Group.DEFENCE, Group.TRAINING, Group.SERVER) for key in settings_with(group) if key not in _SHARED
 ]
 OWN = [*TUNABLE, "plugins"]
-
-
-def links_of(chain: str) -> list[str]:
-    """The plus of 1e+3 is part of a number."""
-    return re.split(r"\+(?!\d)", chain)
 
 
 def without_parameters(chain: str) -> str:

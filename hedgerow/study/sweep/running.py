@@ -13,6 +13,7 @@ from hedgerow.attacks import make_attack
 from hedgerow.common.devices import parse_device
 from hedgerow.common.errors import HedgerowError, InputError, UnknownNameError
 from hedgerow.common.locking import is_unused
+from hedgerow.common.spec import links_of
 from hedgerow.common.user_code import load_plugins
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.shares import dataset_of
@@ -24,7 +25,6 @@ from hedgerow.tasks import DATASETS, PARTITIONS
 from .changes import ChangeWatch, changed_cells, policy, settle_changes
 from .grid import Sweep
 from .manifest import MANIFEST, add_to_manifest, cell_path, failure_path, read_failure, record_failure
-from .own_settings import links_of
 from .parcel import packed
 from .shards import claimed, taking_turns
 from .workers import default_together, gpus_for, run_here
