@@ -242,11 +242,3 @@ def test_too_many_columns_are_refused_before_any_is_read():
     Path("t.csv").write_text("".join(f"c{n}," for n in range(70_000)) + "label\n" + "1," * 70_000 + "a\n")
     with pytest.raises(InputError, match="70,001 columns, and the limit is 65,536"):
         describe(options_of("t.csv", "table"))
-
-
-@pytest.mark.parametrize("entered", [pandas.date_range("2020-01-01", periods=240), np.arange(240) / 10])
-def test_dates_or_fractions_in_equal_steps_do_not_give_sorted_labels_away(entered):
-    in_order = patients(entered=entered, label=["ill"] * 120 + ["well"] * 120)
-    assert "entered" not in read(in_order).notes()["features"]
-    assert "entered" in read(in_order, "unusual=entered").notes()["features"]
-    assert "entered" in read(patients(entered=entered)).notes()["features"]

@@ -13,17 +13,7 @@ from hedgerow.tasks.description import MAX_CLASSES
 from .column import Column
 from .dates import order_shown
 from .file import TableFile
-from .kinds import (
-    FEW,
-    MANY,
-    checked_kind_of,
-    counts_rows,
-    is_id,
-    kind_of,
-    left_out,
-    paces_sorted_labels,
-    why_not_a_feature,
-)
+from .kinds import FEW, MANY, checked_kind_of, counts_rows, is_id, kind_of, left_out, why_not_a_feature
 from .numerals import Numbers
 from .options import USUAL_LABELS, TableOptions
 from .people import People, is_personal, people_in
@@ -132,8 +122,6 @@ def _feature(
     values = table.days(column, way_on) if kind == "date" else table.numbers(read, read.unit, way_on)
     if checked and kind == "number" and counts_rows(read, values, label):
         return left_out(read, "only counts the rows")
-    if checked and key(column.name) not in table.unusual and paces_sorted_labels(column, values, label):
-        return f"only counts the rows, which are sorted by label, and is left out; unusual={column.option} keeps it"
     if fewest and len(np.unique(people.numbers[~np.isnan(values)])) < fewest <= people.numbers.max():
         return f"is filled in for fewer than {fewest} people, and is left out; add it by hand if it may be shared"
     refuse_placeholders(table, column, values, kind == "date")

@@ -144,11 +144,3 @@ def counts_rows(read: Numbers, values: np.ndarray, label: Column) -> bool:
     # Joined files each count from the start, but so do ages and the days of a year.
     restarts = (steps == 1).mean() >= 0.95 and values.min() in (0, 1) and different > 60
     return bool(runs_one_way or never_repeats or (restarts and not _COUNTS_TIME.search(key(read.column.name))))
-
-
-def paces_sorted_labels(column: Column, values: np.ndarray, label: Column) -> bool:
-    """Dates or fractions in equal steps count the rows too. That does harm only where the rows are sorted by class."""
-    if not (label.is_in_blocks and len(label.texts) <= len(label) / FEW) or _MEASURES.search(words_of(column.name)):
-        return False
-    step = np.median(steps := np.diff(values))
-    return bool(step and np.isclose(steps, step, rtol=0.01, atol=0).mean() >= 0.95)
