@@ -34,7 +34,7 @@ _MOST_METRICS, _METRIC_BYTES = 300, 200
 
 def settings_text(plan: Plan) -> str:
     """Defaults are left out, so that an older client can join a run that uses nothing new."""
-    every_class = bool(plan.withheld) and plan.rule.needs_every_class
+    every_class = bool(plan.withheld) and plan.needs_every_class
     settings = ClientSettings(**dict(plan.config.training), withheld=plan.withheld, every_class=every_class)
     return settings.model_dump_json(exclude_defaults=True)
 

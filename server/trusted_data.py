@@ -32,14 +32,14 @@ def trusted_samples(plan: Plan) -> Samples:
     config, count = plan.config, plan.rule.trusted_samples
     if config.trusted_data:
         samples = _read(config.trusted_data, plan.dataset)
-        if plan.rule.needs_every_class:
+        if plan.needs_every_class:
             _require_every_class(samples, plan)
         log.info("The server trusts all %s samples in %s.", f"{len(samples.labels):,}", config.trusted_data)
         return samples
     if not plan.dataset.has_rows:
         raise InputError(f"{plan.rule.name} needs samples that the server trusts; give --trusted-data FILE")
     samples, shares = training_shares(plan.dataset, config)
-    labels = samples.labels if plan.rule.needs_every_class else None
+    labels = samples.labels if plan.needs_every_class else None
     if plan.withheld:
         return samples.take(withheld_rows(shares, count, config.seed, labels))
     rows = shares.pooled() if isinstance(shares, Users) else np.sort(np.concatenate(shares))

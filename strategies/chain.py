@@ -118,7 +118,6 @@ class Chain(Rule):
             needs_f=any(part.needs_f for part in self.parts),
             robust=self.last.robust or (self.last.robust_once_clipped and any(step.clips for step in self.steps)),
             trusted_samples=max(part.trusted_samples for part in self.parts),
-            needs_every_class=any(part.needs_every_class for part in self.parts),
         )
 
     def __repr__(self) -> str:

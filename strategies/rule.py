@@ -80,10 +80,6 @@ class Rule(Component):
     """How many vectors of the model's size its state holds for each client, for the check of memory."""
     trusted_samples = 0
     """How many samples the server must hold for `context.server`."""
-    needs_every_class = False
-    """Whether its `trusted_samples` must hold each class of the task."""
-    withholds_samples: ClassVar[bool] = False
-    """Whether its `trusted_samples` are taken out of the clients' data, and not just copied from it."""
     _adjustable = ("trusted_samples", "needs_f", "takes_weights")
     _rule_state: ClassVar[Any] = {}
     _round_context: ClassVar[Any] = _BARE_MATRIX
@@ -221,7 +217,8 @@ class Rule(Component):
             require_finite(rows)
         with self._drawing(given, rows.device):
             step = self.take_step(*inputs_for(self, rows, known, dict(self._rule_state)))
-        update, trust, state = (*_as_aggregate(self, step[:-1]), step[-1]) if self._has_plugin else step
+        update, trust = _as_aggregate(self, step[:-1]) if self._has_plugin else step[:2]
+        state = step[-1]
         if tuple(update.shape) != rows.shape[1:] or len(trust) != len(rows):
             raise InputError(
                 f"{self.name} must give an update of shape ({rows.shape[1]},) and a trust for each of {len(rows)} "

@@ -1,5 +1,7 @@
 """The base of the rules that compare updates with the server's own."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
@@ -13,17 +15,16 @@ class Trusting(Rule):
     """In a run, the server trains on `samples` trusted rows. On a bare matrix, set `reference` before each call."""
 
     compares_pairs = False
+    withholds_samples: ClassVar[bool] = False
+    """Whether its samples are taken out of the clients' data, and not just copied from it."""
 
     samples: PositiveInt = 100
     every_class: bool = True
+    """Whether the samples must hold each class of the task."""
 
     @property
     def trusted_samples(self) -> int:
         return self.samples
-
-    @property
-    def needs_every_class(self) -> bool:
-        return self.every_class
 
     @property
     def reference(self) -> Tensor | None:

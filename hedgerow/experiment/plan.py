@@ -13,6 +13,7 @@ from hedgerow.attacks.adversary import Adversary
 from hedgerow.common.layout import Layout
 from hedgerow.models.state import ModelState
 from hedgerow.strategies import Rule
+from hedgerow.strategies.trusting import Trusting
 from hedgerow.tasks import Dataset
 
 from .config import Config
@@ -59,8 +60,13 @@ class Plan:
     @property
     def withheld(self) -> int:
         """How many training samples are the server's alone."""
-        withholds = any(part.withholds_samples for part in self.rule.parts)
+        withholds = any(isinstance(part, Trusting) and part.withholds_samples for part in self.rule.parts)
         return self.rule.trusted_samples if withholds and not self.config.trusted_data else 0
+
+    @property
+    def needs_every_class(self) -> bool:
+        """Whether the server's own samples must hold each class of the task."""
+        return any(isinstance(part, Trusting) and part.every_class for part in self.rule.parts)
 
     def decode(self, payload: object, client: int, version: int, weights: Tensor) -> Tensor:
         """The server's half of the stages, for an update to these weights of round `version`. Raises `Malformed`."""
@@ -68,5 +74,5 @@ class Plan:
 
     def training_data(self) -> Shares:
         samples, rows = training_shares(self.dataset, self.config)
-        labels = samples.labels if self.rule.needs_every_class else None
+        labels = samples.labels if self.needs_every_class else None
         return Shares(samples, remaining_rows(rows, self.withheld, self.config.seed, labels))
