@@ -87,7 +87,7 @@ class AgreementFilter(Rule):
         if not (f := min(self.f or 0, (len(ids) - 1) // 2)):
             require_finite(updates)
             weights = claims if context.weights is None else context.weights.cpu().numpy()
-            return Step(*Aggregate.mean_of(updates, weights), state)
+            return Step(Aggregate.mean_of(updates, weights).update, np.full(len(ids), 1 / len(ids)), state)
         movements = movements_in(state, updates, MOVEMENT_MEMORIES, self.name)
         lengths, alignments = _lengths_and_cosines(updates, movements)
         sizes = claims.clip(1, min(MOST_CREDIT, vouched(claims, f) * max(MOST_CREDIT / f, 1)))
@@ -140,7 +140,10 @@ class AgreementFilter(Rule):
         after = {name: books[name].written(ids, values) for name, values in rows.items()} | dict(opposition.state)
         after |= moved_on(movements, result.update, MOVEMENT_MEMORIES)
         after |= {"usual": torch.tensor(usual, dtype=torch.float64)}
-        return Step(*result, after, _reasons(context, weights, opposition.penalties | penalties))
+        # As with any rule, trust is the judgement alone, so a small client does not look doubted.
+        return Step(
+            result.update, weights / weights.sum(), after, _reasons(context, weights, opposition.penalties | penalties)
+        )
 
     def _opposition(
         self, aligned: np.ndarray, agreed: np.ndarray, updates: Tensor, context: RoundContext, state: State

@@ -13,6 +13,7 @@ from hedgerow.aggregation.screener import Screener
 from hedgerow.aggregation.step import Outcome
 from hedgerow.aggregation.updates import NOT_FINITE
 from hedgerow.common.errors import InputError
+from hedgerow.strategies.earlier import as_stored
 from hedgerow.strategies.state import entries_under, prefixed
 
 from . import optimisers
@@ -134,7 +135,9 @@ class Protection(Defence):
         """The inverse of `state`. Rounds count on from the saved one."""
         if "version" not in state or not 1 <= int(state["version"]) <= STATE_VERSION:
             raise InputError("this is not the state of a protected strategy, or a newer Hedgerow saved it")
-        if (name := text_in(state["rule"])) != self.rule.name:
+        name, stored = text_in(state["rule"]), as_stored(self.rule, entries_under("defence.rule.", state))
+        # Release 0.2.0 called server-gains `validated`.
+        if name not in (stored.name, stored.name.replace("server-gains", "validated")):
             raise InputError(f"this state was saved under the rule {name}, not {self.rule.name}")
         optimisers.restore(self.strategy, entries_under("strategy.", state))
         self.restore(entries_under("defence.", state))

@@ -38,7 +38,7 @@ class RobustStrategy(Defence, CheckedStart):
     """Screens the replies, aggregates their updates with a rule, and steps the model.
 
     Args:
-        rule: A `Rule` or its spec. The subclasses named after rules take the rule's parameters as keywords instead.
+        rule: A `Rule` or its spec, by default `recommended`. The subclasses named after rules take keywords instead.
         f: How many Byzantine clients to withstand. By default it is chosen from the number of nodes.
         weighted: Weight clients by their claimed sample counts, each capped at `weight_cap` times the median claim.
         quorum: A round with fewer usable replies changes nothing. By default, a majority of the nodes asked.

@@ -34,6 +34,14 @@ def advance(rule, rows, counts=None, own=None):
     return step
 
 
+def parts_in(update, rows):
+    """How much of each row the update holds. A row that is a combination of the others gives 0."""
+    directions = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300)
+    ranks = [np.linalg.matrix_rank(np.delete(directions, k, axis=0), 1e-6) for k in range(len(rows))]
+    parts = np.linalg.lstsq(directions.T, update.numpy(), rcond=1e-9)[0] / np.linalg.norm(rows, axis=1).clip(1e-300)
+    return np.where(np.array(ranks) < np.linalg.matrix_rank(directions, 1e-6), parts, 0)
+
+
 def made_up_rounds(random, attack, n, f, count, equal=False):
     """The first f clients attack and claim a million samples. Two honest ones miss each round."""
     counts = dict(enumerate([10**6] * f + (10 * 60 ** random.random(n + 2 - f)).round().tolist()))
@@ -70,7 +78,9 @@ def test_no_update_or_claim_takes_the_result_or_a_share_past_its_bound(spec, see
         sizes = claims.clip(1, min(20, 20 / f * claims[f:].max()))
         longest = max(longest, *(np.linalg.norm(row) for k, row in rows.items() if k >= f))
         assert step.update.norm() <= 1.5 * sizes.max() * longest * (1 + 1e-9)
-        assert (step.trust <= (2 if seed >= 12 else 4) * sizes / n + 1e-9).all()
+        assert (
+            parts_in(step.update, np.array(list(rows.values()))) <= (2 if seed >= 12 else 4) * sizes / n + 1e-6
+        ).all()
         assert len(step.reasons) <= n // 2
 
 
@@ -166,9 +176,11 @@ def test_clients_count_alike_without_counts_and_weight_cap_still_limits_a_share(
 
     def largest_share(samples, weighted=False, cap=5):
         stepper = Stepper(make_rule("recommended", f=1), weighted, cap, 1, 0)
-        return stepper.step(Updates(list(range(5)), rows, samples), torch.zeros(50), 50).trust[4]
+        outcome = stepper.step(Updates(list(range(5)), rows, samples), torch.zeros(50), 50)
+        assert list(outcome.trust.values()) == pytest.approx([0.2] * 5)
+        return round(parts_in(outcome.change, rows.numpy())[4], 4)
 
     counts = {0: 10, 1: 10, 2: 10, 3: 10, 4: 10**6}
     assert largest_share({}) == largest_share({4: 10**6}) == pytest.approx(1 / 5)
-    assert largest_share(counts) == pytest.approx(20 / 24)
-    assert largest_share(counts, weighted=True, cap=2) == pytest.approx(2 / 6)
+    assert largest_share(counts) == pytest.approx(20 / 24, abs=1e-3)
+    assert largest_share(counts, weighted=True, cap=2) == pytest.approx(2 / 6, abs=1e-3)
