@@ -241,13 +241,13 @@ class Defence(Stepper):
 
     def _buffers(self, form: Form, replies: Collection[Reply]) -> Collection[str]:
         """The app's own list; or those found in the first round, since a rule's memory has no room for a change."""
-        if self.buffers:
-            return self.buffers
         if self._statistics is None:
-            self._statistics = running_statistics(FlatModel(form, replies, None).arrays, form.types)
-            if self._statistics:
-                log.info("arrays %s are running statistics, and take the median", ", ".join(self._statistics))
-        return self._statistics
+            found = [] if self.buffers else running_statistics(FlatModel(form, replies, None).arrays, form.types)
+            if found:
+                log.info("arrays %s are running statistics, and take the median", ", ".join(found))
+            # A server optimiser turns whole numbers into fractions, and nodes may answer in kind.
+            self._statistics = [*found, *(key for key, dtype in form.types.items() if dtype.kind in "iub")]
+        return [*self.buffers, *self._statistics]
 
     def _check_form(self, form: Form) -> None:
         for key in set(self.buffers) - form.shapes.keys() - self._sent.keys():
