@@ -288,6 +288,13 @@ def test_an_optimiser_takes_masks_and_counters():
     assert arrays["mask"].tolist() == [1, 0] and arrays["count"] == 3
 
 
+def test_a_counter_stays_out_of_the_rule_once_an_optimiser_has_made_it_a_fraction():
+    start = START | {"count": np.array([0])}
+    app = MESSAGE.app(lambda node, arrays: descend(node, arrays) | {"count": arrays["count"] + 1})
+    arrays, _ = MESSAGE.run(protect(MESSAGE.strategies.FedAdam()), Nodes(app), start, 3)
+    assert arrays["count"].dtype.kind == "f" and arrays["count"] > 0
+
+
 def test_mistakes_are_named(api):
     fedavg, patched = api.strategies.FedAvg, api.strategies.FedAvg()
     setattr(patched, api.aggregate, lambda *arguments: None)
