@@ -94,14 +94,13 @@ def record(trust, **others):
     return {"trust": trust, "dropped": {}, "skipped": None} | others
 
 
-def test_doubt_allows_for_size_and_goes_by_the_last_rounds():
-    sizes, early = [1, 1, 1, 60], [record([1, 0, 0, 0])] * 3
-    assert doubted([*early, record([0.25] * 4)], sizes, ()) == []
-    assert doubted([*early, record([1 / 63] * 3 + [60 / 63])], sizes, ()) == []
-    assert doubted([*early, record([0, 0.45, 0.45, 0.1])], sizes, ()) == [0, 3]
-    assert doubted([*early, record([0, 0.45, 0.45, 0.1])], sizes, [0]) == [3]
-    assert doubted([record([0, 1, 0], clients=[1, 2, 3], dropped={"3": "late"})], sizes, ()) == [1]
-    assert doubted([record([0] * 4, skipped="too few")], sizes, ()) == []
+def test_doubt_goes_by_the_last_rounds_in_which_the_rule_saw_a_client():
+    early = [record([1, 0, 0, 0])] * 3
+    assert doubted([*early, record([0.13, 0.29, 0.29, 0.29])], ()) == []
+    assert doubted([*early, record([0, 0.44, 0.44, 0.12])], ()) == [0, 3]
+    assert doubted([*early, record([0, 0.44, 0.44, 0.12])], [0]) == [3]
+    assert doubted([record([0.2, 0.8, 0], clients=[1, 2, 3], dropped={"3": "late"})], ()) == [1]
+    assert doubted([record([0] * 4, skipped="too few")], ()) == []
 
 
 def test_a_fault_is_averaged_over_the_seeds_and_the_search_takes_the_worst_of_each():

@@ -118,7 +118,6 @@ def _score(finding: Finding) -> float:
 def _audit(federation: Federation, plan: Plan, runs: Runs, budget: int) -> dict[str, Any]:
     """One federation at one seed."""
     config, fixed = plan.config, [*everyday_faults(plan), *standard_attacks(plan)]
-    sizes = [len(rows) for rows in plan.training_data().rows]
     seeds = [(config.seed + _SEED_STEP * k) % 2**32 for k in range(_QUIET_RUNS if federation.iid else 1)]
     runs.directory.mkdir(parents=True, exist_ok=True)
     write_settings(runs.directory / SETTINGS, config)
@@ -134,13 +133,13 @@ def _audit(federation: Federation, plan: Plan, runs: Runs, budget: int) -> dict[
         "ceiling": _score(runs.one("ceiling", ABSENT, **_FEDAVG)),
         "fedavg": _score(runs.one("FedAvg", UNATTACKED, **_FEDAVG)),
         "no_attack": _score(quiet[0]),
-        "doubted": [doubted(read_metrics(finding.path), sizes, ()) for finding in quiet],
+        "doubted": [doubted(read_metrics(finding.path), ()) for finding in quiet],
         "attacks": {
             finding.config.attack: {
                 "searched": finding.candidate not in fixed,
                 "score": _score(finding),
                 "fedavg": fedavg.get(finding.config.attack),
-                "doubted": doubted(read_metrics(finding.path), sizes, plan.attackers),
+                "doubted": doubted(read_metrics(finding.path), plan.attackers),
                 "command": command_of(runs, finding),
             }
             for finding in found

@@ -17,7 +17,7 @@ def write_suite_page(result: Mapping[str, Any], out: Path) -> Path:
     details = [_every_run(own["seeds"]).titled(name, name, folded=True) for name, own in result["federations"].items()]
     finished = sum(len(table.rows) for table in details)
     warnings = [result["caution"], *omissions(result)]
-    sections = [summary, Section("Every attack", details)]
+    sections = [summary, Section("Every attack", [*details])]
     return write_page(Document(title_of(result), sections, warnings, finished, finished + len(result["failures"])), out)
 
 
