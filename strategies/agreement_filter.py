@@ -59,6 +59,11 @@ class AgreementFilter(Rule):
     do. They are far longer than its claim explains. They change in step with other clients'. Or it belongs to a group
     that steers the model, as in `steering-filter`, by more than the clients vary from round to round.
 
+    With $c_k$ for the credit, $w_k$ for the weight that is left, $m_k \ge 1/2$ for a small client's smaller share,
+    and $r$ for about the (f + 1)-th largest length per credit, the result is
+
+    $$\frac{\sum_k w_k c_k m_k \, x_k \min(1, c_k r / \|x_k\|)}{\sum_k w_k c_k m_k}.$$
+
     Let $L$ be the longest honest update so far, and $c \le 20$ the largest $s$, which is 1 if claims are equal or
     absent. Whatever f of n clients send and claim, the result is no longer than $1.5 c L$, and no client has more than
     $4 s / n$ of the weight. With f = 0 it is the weighted mean. `seed` keys a sketch. This rule is Hedgerow's own.

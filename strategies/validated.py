@@ -19,10 +19,15 @@ UNHELPFUL = "its updates go against the server's trusted samples; check its labe
 class Validated(AgreementFilter, Trusting):
     r"""`agreement-filter`, with samples that only the server holds to settle who contradicts whom.
 
-    The rule keeps a running average of each client's cosine with the server's own update, and a client far below the
-    median loses weight. That is the only difference. Agreeing with the server earns nothing and excuses nothing, so
-    attackers who learn its update meet all of `agreement-filter`, whose bounds hold as they are. This rule is
-    Hedgerow's own.
+    Let $h_k$ be a running average of client $k$'s cosine with the server's own update, $M$ the median of those, and $D$
+    their median distance from it. The client's penalty for contradiction is at least
+
+    $$\min\left(7, \; 2 \left(\frac{\max(0, b - h_k)}{\max(0.3 M, 0.05)}\right)^2\right), \qquad
+    b = \min(M / 4, \; M - D / 2, \; M - 0.05),$$
+
+    and its weight is divided by the exponential of that. This is the only difference. Agreeing with the server earns
+    nothing and excuses nothing, so attackers who learn its update meet all of `agreement-filter`, whose bounds hold as
+    they are. This rule is Hedgerow's own.
 
     Examples:
         On a bare matrix, set `reference` to the server's own update before each call.
