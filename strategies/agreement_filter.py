@@ -198,7 +198,7 @@ def _weights(penalties: np.ndarray) -> np.ndarray:
 
 def _reasons(context: RoundContext, weights: np.ndarray, penalties: dict[str, np.ndarray]) -> dict[int, str]:
     reasons, gravest = list(penalties), np.argmax(list(penalties.values()), axis=0)
-    return {context.ids[row]: reasons[gravest[row]] for row in np.flatnonzero(weights < 1 - DOUBTED_AT)}
+    return {context.ids[row]: reasons[gravest[row]] for row in np.flatnonzero(weights < 1 - DOUBTED_AT).tolist()}
 
 
 def _lengths_and_cosines(updates: Tensor, movements: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -17,5 +17,5 @@ def movements_in(state: State, updates: Tensor, memories: np.ndarray, rule: str)
     return state["movements"].to(updates.device)
 
 
-def moved_on(movements: Tensor, step: Tensor, memories: np.ndarray) -> State:
+def moved_on(movements: Tensor, step: Tensor, memories: np.ndarray) -> dict[str, Tensor]:
     return {"movements": torch.addcmul(step.double(), to_device(memories[:, None], step.device), movements)}

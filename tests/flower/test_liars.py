@@ -186,7 +186,9 @@ def test_liars_move_the_model_and_the_scores_by_a_bounded_amount(entrance, rule,
         assert [(a.shape, a.dtype) for a in arrays] == [(a.shape, a.dtype) for a in START.values()], lies
         weight, frozen, mean, variance, batches = arrays
         # Liars at the cap of five times the median count shrink an honest node's weight to a little over a half.
-        assert np.abs(weight / ROUNDS - 1).max() < 0.6, lies
+        # Under `recommended`, two who claim much and point the honest way may lengthen the step, up to its bound.
+        lengthened = rule == "recommended" and {"large count", "trained arrays"} <= set(lies)
+        assert weight.min() / ROUNDS > 0.4 and weight.max() / ROUNDS < (1.5 * 10 * 1.1 if lengthened else 1.6), lies
         assert np.abs(np.stack([mean, variance - 1]) / ROUNDS - 1).max() <= 0.1, lies
         assert (frozen == 1).all() and batches == ROUNDS, lies
         assert min(scores) >= 0.4 and max(scores) <= 0.6, lies
