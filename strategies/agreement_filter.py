@@ -8,7 +8,7 @@ from torch import Tensor
 from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
 from hedgerow.numerics.columns import require_finite
-from hedgerow.numerics.geometry import clipping_factors, norms_and_products, quotient
+from hedgerow.numerics.geometry import norms_and_products, quotient
 from hedgerow.numerics.sketch import sketch
 from hedgerow.strategies import evidence
 from hedgerow.strategies.context import RoundContext
@@ -23,6 +23,8 @@ from hedgerow.strategies.state import State
 MOST_CREDIT, MOST_EXPLAINED = 20.0, 100.0
 # Multiples of the usual length: the largest clipping radius, and the length from which weight is lost too.
 SLACK, TOO_LONG = 1.5, 3.0
+# A client's data does not grow at once, so its size and the length that it may use grow by these factors at most.
+SIZE_GROWTH, LENGTH_GROWTH = 1.1, 1.5
 # How much of its past the usual length keeps in a round, and each running sum of the model's steps.
 LENGTH_MEMORY, MOVEMENT_MEMORIES = 0.98, np.array([0.9, 0.999])
 # The least share of a running average that the newest round has.
@@ -33,7 +35,7 @@ DOUBTED_AT = 0.55
 _EARLIER_STATES = {"travelled": "five-debts", "debts.ids": "steering-filter", "paths": "server-gains"}
 
 LONG = "its updates are far longer than its sample count explains; check its learning rate and the units of its data"
-COPIED = "its updates change in step with other clients'; check whether they share their data or their operator"
+COPIED = "its updates are much like a few others'; check for shared data, a shared operator or one label on every row"
 STEERING = "its updates steer the model unlike most clients'; an attack, a stale model or unusual data can do that"
 OPPOSED = "its updates contradict the others'; check its labels, though an attack or unusual data can do that too"
 
@@ -53,10 +55,10 @@ class AgreementFilter(Rule):
     claim, but at least 1, at most 20, and at most 20 / f times the (f + 1)-th largest such ratio. The client's *credit*
     is $s^e$, where $e$ rises from 0 to 1 as its updates agree with the others' as well as a typical client's do. It
     lapses while most clients push back against the model's last steps. Credit multiplies both a client's weight and
-    the length to which it is clipped.
+    the length to which it is clipped. In a round, $s$ grows by at most a tenth and that length by at most a half.
 
     A client loses weight for four reasons. Its updates contradict a course that most clients share, as wrong labels
-    do. They are far longer than its claim explains. They change in step with other clients'. Or it belongs to a group
+    do. They are far longer than its claim explains. They are much like a few other clients'. Or it belongs to a group
     that steers the model, as in `steering-filter`, by more than the clients vary from round to round.
 
     With $c_k$ for the credit, $w_k$ for the weight that is left, $m_k \ge 1/2$ for a small client's smaller share,
@@ -95,14 +97,16 @@ class AgreementFilter(Rule):
             return Step(Aggregate.mean_of(updates, weights).update, np.full(len(ids), 1 / len(ids)), state)
         movements = movements_in(state, updates, MOVEMENT_MEMORIES, self.name)
         lengths, alignments = _lengths_and_cosines(updates, movements)
+        books = {name: Ledger.under(name, state) for name in ("standing", "habits", "steering")}
+        newcomers = np.tile([0, 0, 0, 0, 0, np.inf, np.inf], (len(ids), 1))
+        rounds, aligned, agreed, moved, opposed, last_size, last_length = books["standing"].read(ids, newcomers).T
+        rounds = rounds + 1
         sizes = claims.clip(1, min(MOST_CREDIT, vouched(claims, f) * max(MOST_CREDIT / f, 1)))
+        sizes = np.minimum(sizes, SIZE_GROWTH * last_size)
         per_size = lengths / sizes
         present = _honest_length(per_size, f)
         usual = max(LENGTH_MEMORY * float(state.get("usual", 0)), present)
 
-        books = {name: Ledger.under(name, state) for name in ("standing", "habits", "steering")}
-        rounds, aligned, agreed, moved, opposed = books["standing"].read(ids, np.zeros((len(ids), 5))).T
-        rounds = rounds + 1
         directions = _unit(self._sketch(updates))
         habits = books["habits"].read(ids, np.broadcast_to(directions.mean(axis=0), directions.shape))
         deviations = directions - habits
@@ -112,7 +116,9 @@ class AgreementFilter(Rule):
         readings = np.column_stack([changes @ _unit(self._sketch(movements)).T, median(likeness)])
         steering, records = evidence.steering(pulls, readings, books["steering"], ids, rounds, f)
         too_long = quotient(lengths, TOO_LONG * usual * claims.clip(1, MOST_EXPLAINED)).clip(1)
-        penalties = {LONG: np.log(too_long), COPIED: evidence.copying(likeness, f), STEERING: steering}
+        leanings = _unit(directions - directions.mean(axis=0))
+        copying = np.maximum(evidence.copying(likeness, f), evidence.copying(leanings @ leanings.T, f))
+        penalties = {LONG: np.log(too_long), COPIED: copying, STEERING: steering}
 
         # Those who are already in doubt have little say in what the others agree on.
         say = _weights(sum(penalties.values()) + opposed)
@@ -125,20 +131,21 @@ class AgreementFilter(Rule):
         agreed = agreed + quotient(np.array(movement), moved) * (agreement - agreed)
         alignment = alignments[:, -1] if "movements" in state else directions @ _unit(common)
         aligned = aligned + np.maximum(ALIGNMENT_RATE, 1 / rounds) * (alignment - aligned)
-        opposition = self._opposition(aligned, agreed, updates, context, state)
+        opposition = self._opposition(evidence.contradiction(aligned, agreed, f), updates, context, state)
         opposed = np.max(list(opposition.penalties.values()), axis=0)
         weights = _weights(sum(penalties.values()) + opposed)
 
         recent = alignments[:, 0] if "movements" in state else None
-        credit = sizes ** evidence.endorsement(agreed, aligned, recent) if sizes.max() > 1 else sizes
+        credit = sizes ** evidence.endorsement(agreed, agreement, aligned, recent, f) if sizes.max() > 1 else sizes
         radius = _honest_length(lengths / credit, f)
         # Among few clients the next longest update is a poor measure, and the one with a rare class is often longer.
         radius += (SLACK * max(usual, radius) - radius) / f**2
         shares = weights * _shares(credit, claims, context, f)
-        result = Aggregate.mean_of(updates, shares, clipping_factors(lengths / credit, radius))
+        used = np.minimum(lengths, (LENGTH_GROWTH * last_length).clip(radius, radius * credit))
+        result = Aggregate.mean_of(updates, shares, quotient(used, lengths))
 
         rows = {
-            "standing": np.column_stack([rounds, aligned, agreed, moved, opposed]),
+            "standing": np.column_stack([rounds, aligned, agreed, moved, opposed, sizes, used]),
             "habits": habits + np.maximum(HABIT_RATE, 1 / rounds)[:, None] * deviations,
             "steering": records,
         }
@@ -151,9 +158,9 @@ class AgreementFilter(Rule):
         )
 
     def _opposition(
-        self, aligned: np.ndarray, agreed: np.ndarray, updates: Tensor, context: RoundContext, state: State
+        self, contradiction: np.ndarray, updates: Tensor, context: RoundContext, state: State
     ) -> Opposition:
-        return Opposition({OPPOSED: evidence.contradiction(aligned, agreed)}, {})
+        return Opposition({OPPOSED: contradiction}, {})
 
     def _sketch(self, rows: Tensor) -> np.ndarray:
         return sketch(rows, SKETCH_WIDTH, stream(self.key, Purpose.RULE))

@@ -17,7 +17,7 @@ MOST_PENALTY = 7.0
 EXCUSED = (0.15, 0.25)
 # A claim counts in full at this part of the median agreement, or at this agreement if that is more.
 ENDORSED_PART, LEAST_ENDORSED = 0.8, 0.1
-# It counts for less below this part of the median cosine with the model's way.
+# It counts for less below this part of the median cosine with the model's way, or with the round's other updates.
 LEADING_PART = 0.6
 RECORD_RATES, DEBT_RATE = np.array([[0.1], [0.01]]), 0.002
 # An excess divides a weight by the first of these powers at once, and in time by the second as well.
@@ -26,20 +26,21 @@ INSTANT_POWER, LASTING_POWER = 2.0, 25.0
 HOLDING_BACK_COSTS = 2.0
 
 
-def contradiction(aligned: np.ndarray, agreed: np.ndarray) -> np.ndarray:
+def contradiction(aligned: np.ndarray, agreed: np.ndarray, f: int) -> np.ndarray:
     """`aligned` is a recent cosine with the model's whole way, and `agreed` the run's mean cosine with other clients.
 
     The first is positive while the way lowers the client's loss, and wrong labels turn it negative. So does a rare
     class, but its holder has agreed with the others on the rest. The second finds a client who is leading the way.
     """
     unexcused = np.interp(agreed, EXCUSED, (1, 0))
-    return np.maximum(unexcused * _dissent(aligned), _dissent(agreed))
+    return np.maximum(unexcused * _dissent(aligned, f), _dissent(agreed, f))
 
 
-def _dissent(cosines: np.ndarray, part: float = SUSPECT_BELOW) -> np.ndarray:
+def _dissent(cosines: np.ndarray, f: int, part: float = SUSPECT_BELOW) -> np.ndarray:
     # Where most clients share no course, it means nothing to oppose it.
     shared = min(max(float(median(cosines)) - FAINT, 0) / (CLEAR - FAINT), 1)
-    return np.minimum(shortfall(cosines, spreads=2, part=part), MOST_PENALTY * shared**2)
+    # Many faulty clients widen the spread themselves, and a few clients measure it poorly.
+    return np.minimum(shortfall(cosines, spreads=1 + 1 / f, part=part), MOST_PENALTY * shared**2)
 
 
 def shortfall(cosines: np.ndarray, spreads: float, part: float = SUSPECT_BELOW) -> np.ndarray:
@@ -51,19 +52,21 @@ def shortfall(cosines: np.ndarray, spreads: float, part: float = SUSPECT_BELOW) 
     return np.minimum(2 * ((bar - cosines).clip(0) / max(FALLS_OVER * typical, FAINT)) ** 2, MOST_PENALTY)
 
 
-def endorsement(agreed: np.ndarray, aligned: np.ndarray, recent: np.ndarray | None) -> np.ndarray:
-    """How far each claim of size counts, from 0 to 1. `recent` holds cosines with the model's last steps, if any.
+def endorsement(
+    agreed: np.ndarray, agreement: np.ndarray, aligned: np.ndarray, recent: np.ndarray | None, f: int
+) -> np.ndarray:
+    """How far each claim of size counts, from 0 to 1. `agreement` is this round's, and `recent` with the last steps.
 
     An honest large client has the least noise, so it agrees with the others and with the model's way as most do. One
     that earns its credit and then does harm with it is given away by the others, who push back against those steps.
     """
     earned = (agreed / max(ENDORSED_PART * median(agreed), LEAST_ENDORSED)).clip(0, 1) ** 2
     welcome = 1 if recent is None else min(max(float(median(recent)) / LEAST_ENDORSED, 0), 1)
-    return earned * welcome * np.exp(-_dissent(aligned, LEADING_PART))
+    return earned * welcome * np.exp(-_dissent(aligned, f, LEADING_PART) - _dissent(agreement, f, LEADING_PART))
 
 
 def copying(likeness: np.ndarray, f: int) -> np.ndarray:
-    """Clients who change alike share one weight. The usual number of such clients counts as one."""
+    """Clients who are alike share one weight. The usual number of such clients counts as one."""
     alike = np.square(np.square(likeness.clip(0))).sum(axis=1).clip(1)
     return np.log((alike / median(alike)).clip(1, f))
 

@@ -47,9 +47,8 @@ class Validated(AgreementFilter, Trusting):
     samples: PositiveInt = 200
 
     def _opposition(
-        self, aligned: np.ndarray, agreed: np.ndarray, updates: Tensor, context: RoundContext, state: State
+        self, contradiction: np.ndarray, updates: Tensor, context: RoundContext, state: State
     ) -> Opposition:
-        contradiction = evidence.contradiction(aligned, agreed)
         own, ledger = self.reference_for(updates, context), Ledger.under("help", state)
         if not (length := float(torch.linalg.vector_norm(own))):
             return Opposition({OPPOSED: contradiction}, {"help": ledger})

@@ -154,6 +154,18 @@ def test_a_false_claim_does_not_carry_an_attack(forge):
     assert outcomes[-1].reasons.keys() <= {0}
 
 
+def test_a_claim_that_suddenly_grows_buys_next_to_nothing():
+    random, rule = np.random.default_rng(0), make_rule("recommended", f=1)
+    for claim in [10] * 5 + [10**6]:
+        rows = 1 + 0.1 * random.normal(size=(5, 50))
+        step = advance(rule, dict(enumerate(rows)), {0: claim, 1: 10, 2: 10, 3: 10, 4: 10})
+    assert parts_in(step.update, rows)[0] == pytest.approx(1.1 / 5.1, abs=0.01)
+
+
+def test_many_clients_with_one_label_on_every_row_do_not_take_the_model_over():
+    assert federate([70] * 20, 15, f=8, labels=lambda y: 0 * y)[0] > federate([70] * 12, 15, "mean")[0] - 0.03
+
+
 def test_the_reason_fits_the_fault():
     assert federate([200] * 5, 3, forge=lambda own, honest, model: 30 * own)[1][-1].reasons == {0: LONG}
     random, rule = np.random.default_rng(0), make_rule("recommended", f=4)

@@ -25,8 +25,8 @@ def shortfall(cosines, k, spreads, part):
     return min(7, 2 * (gap / max(0.3 * middle, 0.05)) ** 2) if gap > 0 else 0
 
 
-def dissent(cosines, k, part=0.25):
-    return min(shortfall(cosines, k, 2, part), 7 * within((median(cosines.values()) - 0.05) / 0.15, 0, 1) ** 2)
+def dissent(cosines, k, f, part=0.25):
+    return min(shortfall(cosines, k, 1 + 1 / f, part), 7 * within((median(cosines.values()) - 0.05) / 0.15, 0, 1) ** 2)
 
 
 def log_excess(records, k, f, noise):
@@ -81,10 +81,12 @@ def steering_penalties(clients, readings, f):
 
 def agreement_filter(rounds, f):
     """Each round is the updates by id, the claims by id, and the server's update or None. Yields each result."""
-    known, steps, usual = {}, [], 0
+    known, steps, usual, last_size, last_length = {}, [], 0, {}, {}
     for rows, counts, own in rounds:
         claim = {k: counts[k] / median(counts[j] for j in rows) for k in rows}
         size = {k: within(claim[k], 1, min(20, largest(claim.values(), f + 1) * max(20 / f, 1))) for k in rows}
+        size = {k: min(size[k], 1.1 * last_size.get(k, 20)) for k in rows}
+        last_size |= size
         length, way = {k: np.linalg.norm(x) for k, x in rows.items()}, {k: unit(x) for k, x in rows.items()}
 
         def honest(divisors, length=length):
@@ -107,8 +109,10 @@ def agreement_filter(rounds, f):
         }
         penalty = steering_penalties(clients, readings, f)
         alike = {k: max(1, sum(max(0, change[k] @ other) ** 4 for other in change.values())) for k in rows}
+        lean = {k: unit(way[k] - sum(way.values()) / len(rows)) for k in rows}
+        akin = {k: max(1, sum(max(0, lean[k] @ other) ** 4 for other in lean.values())) for k in rows}
         for k in rows:
-            penalty[k] += math.log(within(alike[k] / median(alike.values()), 1, f))
+            penalty[k] += math.log(within(max(each[k] / median(each.values()) for each in (alike, akin)), 1, f))
             penalty[k] += math.log(max(1, length[k] / (3 * usual * within(claim[k], 1, 100))))
 
         say = weights_of({k: penalty[k] + clients[k].opposed for k in rows})
@@ -116,9 +120,10 @@ def agreement_filter(rounds, f):
             sum(say[k] * min(length[k] / size[k], present) * way[k] for k in rows) / sum(say.values())
         )
         course, agreed = paths[1] if steps else unit(sum(say[k] * way[k] for k in rows)), {}
+        today = {}
         for k, client in clients.items():
             others = [j for j in rows if j != k]
-            cosine = np.average([way[k] @ way[j] for j in others], weights=[say[j] for j in others])
+            today[k] = cosine = np.average([way[k] @ way[j] for j in others], weights=[say[j] for j in others])
             client.agreements.append((cosine, moved**4))
             agreed[k] = sum(c * weight for c, weight in client.agreements) / sum(w for _, w in client.agreements)
             client.aligned += client.rate(0.3) * (way[k] @ course - client.aligned)
@@ -128,14 +133,20 @@ def agreement_filter(rounds, f):
         welcome, credit = within(10 * median(way[k] @ paths[0] for k in rows), 0, 1) if steps else 1, {}
         for k, client in clients.items():
             unexcused = within((0.25 - agreed[k]) / 0.1, 0, 1)
-            client.opposed = max(unexcused * dissent(aligned, k), dissent(agreed, k), shortfall(helps, k, 0.5, 0.25))
+            client.opposed = max(
+                unexcused * dissent(aligned, k, f), dissent(agreed, k, f), shortfall(helps, k, 0.5, 0.25)
+            )
             earned = within(agreed[k] / max(0.8 * median(agreed.values()), 0.1), 0, 1) ** 2
-            credit[k] = size[k] ** (earned * welcome * math.exp(-dissent(aligned, k, 0.6)))
+            credit[k] = size[k] ** (
+                earned * welcome * math.exp(-dissent(aligned, k, f, 0.6) - dissent(today, k, f, 0.6))
+            )
 
         weight = weights_of({k: penalty[k] + clients[k].opposed for k in rows})
         share = {k: weight[k] * credit[k] * within(claim[k], f / (f + 1), 1) for k in rows}
         radius = honest(credit) * (1 - f**-2) + 1.5 * max(usual, honest(credit)) * f**-2
-        steps.append(sum(share[k] * min(length[k], radius * credit[k]) * way[k] for k in rows) / sum(share.values()))
+        for k in rows:
+            last_length[k] = min(length[k], radius * credit[k], max(radius, 1.5 * last_length.get(k, math.inf)))
+        steps.append(sum(share[k] * last_length[k] * way[k] for k in rows) / sum(share.values()))
         yield steps[-1]
 
 
