@@ -8,9 +8,6 @@ from logging import Logger
 from typing import Any
 
 import numpy as np
-from torch import Generator, Tensor
-
-from .tensors import digest
 
 _DEEPEST = 6
 
@@ -46,6 +43,11 @@ class Watch:
 
 def fingerprint(value: Any, depth: int = 0) -> object:
     """Equal for equal contents, and not changed by later writes to `value`."""
+    # Not at the top, because reading a run's settings must not load PyTorch.
+    from torch import Generator, Tensor
+
+    from .tensors import digest
+
     if isinstance(value, Tensor):
         return digest({"": value.to_dense()})
     if isinstance(value, np.ndarray):

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from .attributes import plugin_classes
 from .errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 from .source_files import nested_code
 
 # "reduse" is this much like "reduce", and "stats" is less like "state".
@@ -45,9 +47,14 @@ def own_methods(plugin: type) -> list[str]:
     return sorted(names - _inherited(plugin))
 
 
-def refuse_copy(hook: str, result: object, target: Tensor) -> None:
+def refuse_copy(hook: str, result: object, target: "Tensor") -> None:
     """For a hook that must alter `target` in place: what it returns is not used."""
-    if isinstance(result, Tensor) and result.ndim == target.ndim and result._base is None and result is not target:
+    if (
+        isinstance(result, type(target))
+        and result.ndim == target.ndim
+        and result._base is None
+        and result is not target
+    ):
         raise InputError(f"{hook} returned a new tensor, which would be ignored; alter it in place, as with copy_()")
 
 
