@@ -9,10 +9,13 @@ from hedgerow.engines.launch import run_experiment
 from hedgerow.engines.ray_session import ray_session
 from hedgerow.experiment.config import Config
 from hedgerow.runs.records import SUMMARY
+from hedgerow.runs.user_code_hashes import factories_of, own_components
 
 from .grid import as_cell
 from .manifest import cell_path, reason_for, record_failure
 from .parcel import unpack
+
+_CELLS_PER_WORKER = 50
 
 
 def run_on_cluster(
@@ -20,9 +23,10 @@ def run_on_cluster(
 ) -> Generator[str, None, None]:
     """Yields each cell's name as it ends. A cell's files come back when it has finished."""
     with ray_session(address) as ray:
-        # A new worker for each cell, so that none inherits another's memory.
-        task = ray.remote(max_calls=1)(_run_cell)
         has_gpus = bool(ray.cluster_resources().get("GPU"))
+        # Starting a worker takes longer than a small cell. But a GPU's memory and a user's modules would carry over.
+        has_own_code = any(c.plugins or any(own_components(c)) or any(factories_of(c)) for c in cells.values())
+        task = ray.remote(max_calls=1 if has_gpus or has_own_code else _CELLS_PER_WORKER)(_run_cell)
         running = {
             task.options(num_cpus=config.threads or 1, num_gpus=int(has_gpus and config.device != "cpu")).remote(
                 config, parcel
