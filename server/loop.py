@@ -20,6 +20,7 @@ from hedgerow.experiment.config import Config
 from hedgerow.experiment.migrations import as_first_read
 from hedgerow.experiment.plan import Plan
 from hedgerow.observers import Callback, Observer, RecordWriter, make_observers
+from hedgerow.runs.event_log import timestamp
 from hedgerow.runs.provenance import attack_as_run
 from hedgerow.runs.run_directory import RunDirectory, open_run
 from hedgerow.server.checkpointing import Checkpointer
@@ -96,6 +97,7 @@ class RoundLoop:
         record = self.statistics.count(self.plan, played, time.perf_counter() - started)
         if (self.plan.config.evaluates(number) or self.finished) and (scores := self._evaluate(number, federation)):
             record |= self.statistics.note(self.plan, scores)
+        record["time"] = timestamp()
         for observer in self.observers:
             observer.on_round(record)
 

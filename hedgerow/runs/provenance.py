@@ -21,6 +21,7 @@ from hedgerow.common.files import partial_path, write_atomically, writing
 from hedgerow.experiment.migrations import attack_of_first_release
 from hedgerow.experiment.sources import FORMAT_VERSION, require_version
 
+from .event_log import EVENTS, account, log_event
 from .kept_checkpoints import KEPT
 from .records import CHECKPOINT, CONFIG, METRICS, SUMMARY, read_json
 
@@ -97,6 +98,7 @@ def record_event(run: Path, event: dict[str, Any]) -> None:
     stages = read_stages(run)
     stages = stages[:1] + [stage for stage in stages[1:] if stage.first_round <= event["round"]]
     _write(run, stages, [*read_events(run), event | {"time": datetime.now(timezone.utc).isoformat("T", "seconds")}])
+    log_event(run, by=account(), **event)
 
 
 def _write(run: Path, stages: Sequence[Stage], events: list[dict[str, Any]]) -> None:
@@ -138,10 +140,12 @@ def set_aside(run: Path) -> Path:
     last = {METRICS: 1, CHECKPOINT: 2, SUMMARY: 3, PROVENANCE: 4}
     with writing(folder):
         folder.mkdir(parents=True)
-        shutil.copy(run / CONFIG, folder)
         for path in sorted(run.glob("[!.]*"), key=lambda path: last.get(path.name, 0)):
-            if path.name not in (CONFIG, SUPERSEDED):
+            if path.name in (CONFIG, EVENTS):
+                shutil.copy(path, folder)
+            elif path.name != SUPERSEDED:
                 path.rename(folder / path.name)
+    log_event(run, "set aside", by=account(), round=0, earlier_result=folder.relative_to(run).as_posix())
     return folder
 
 

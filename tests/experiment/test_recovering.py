@@ -35,7 +35,7 @@ def files(folder):
 
 
 def untimed(folder):
-    return [line | {"seconds": 0} for line in records(folder)]
+    return [line | {"seconds": 0, "time": None} for line in records(folder)]
 
 
 @pytest.fixture

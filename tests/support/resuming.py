@@ -21,9 +21,13 @@ def crash(config, at_round, out="run"):
         run_experiment(config.model_copy(update={"checkpoint_seconds": 0}), Path(out), resume=True, on_round=on_round)
 
 
+def timeless(run):
+    return [line | {"seconds": 0, "time": None} for line in records(run)]
+
+
 def assert_same_runs(first, second):
     assert Path(first, "model.safetensors").read_bytes() == Path(second, "model.safetensors").read_bytes()
-    assert [line | {"seconds": 0} for line in records(first)] == [line | {"seconds": 0} for line in records(second)]
+    assert timeless(first) == timeless(second)
 
 
 def assert_resumes_exactly(config, at_round=3):
