@@ -11,7 +11,7 @@ import pytest
 import torch
 from commands import free_port, until
 from federations import in_thread
-from traffic import Meter
+from traffic import Relay
 
 from hedgerow.client.participant import Participant
 from hedgerow.common.errors import HedgerowError, InputError
@@ -106,7 +106,7 @@ def test_the_own_account_joins_by_another_name_a_relay_and_past_a_proxy(serve, m
         server = serve(listen)
         assert_seated(server, join(Address(call, server.address.port)))
     server = serve("127.0.0.1")
-    assert_seated(server, join(Meter(server.address).address))
+    assert_seated(server, join(Relay(server.address).address))
 
 
 @as_root

@@ -12,7 +12,7 @@ from federations import Site, in_thread
 from resuming import assert_resumes_exactly, crash
 from safetensors.torch import load_file
 from torch import nn
-from traffic import Meter
+from traffic import Relay
 
 import hedgerow as api
 from hedgerow.aggregation.statistics import median_statistics
@@ -121,7 +121,7 @@ def test_only_what_changes_travels(commands, model, trained):
 
     site = Site(commands, 1)
     site.serve(f"--set model={name} --strategy mean --rounds 4")
-    meter, client = Meter(site.address), Metered(0, torch.device("cpu"), own_model=name)
+    meter, client = Relay(site.address), Metered(0, torch.device("cpu"), own_model=name)
     in_thread(take_part, client, meter.address, site.credential(0), 5)
     site.server.ends_with(0)
     assert not any(line["dropped"] for line in records("run"))
