@@ -66,4 +66,4 @@ class CheckpointKeeper:
                 kept_path(self.run, unwanted).unlink(missing_ok=True)
                 del self.sizes[unwanted]
         # No round waits for the disk. The checksum finds one that a power cut has spoilt.
-        write_atomically(kept_path(self.run, number), content, durable=False)
+        write_atomically(kept_path(self.run, number), content, private=checkpoint.is_private, durable=False)

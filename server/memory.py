@@ -58,6 +58,9 @@ def bytes_needed(plan: Plan, algorithm: Algorithm, processes: int = 0) -> Needs:
     computing += 96 * rows**2 * plan.rule.compares_pairs + _working_bytes(plan, rows * plan.layout.size)
     # A checkpoint is copied to the host, serialised, and copied again as bytes.
     exchanging = 3 * (vector * (kept + 2) + constants)
+    if plan.keeps_evidence:
+        evidence = min(vector * (config.clients + 1), int(config.evidence_megabytes * 1e6))
+        computing, exchanging = computing + evidence, exchanging + 3 * evidence
     if config.engine != "local":
         # Requests and replies are each held as arrays, as records and in gRPC's buffers.
         messages = 6 * vector * (1 + _memory_rows(plan) + algorithm.broadcasts)

@@ -114,7 +114,7 @@ def _rewinding(run: Path, checkpoint: Checkpoint | None, model: dict[str, Tensor
     with ExitStack() as new_files, writing(run):
         if checkpoint and model:
             new_files.enter_context(staged(run / MODEL, model_content(model)))
-            new_files.enter_context(staged(run / CHECKPOINT, checkpoint.content()))
+            new_files.enter_context(staged(run / CHECKPOINT, checkpoint.content(), private=checkpoint.is_private))
         yield
         for name in (SUMMARY,) if checkpoint else (SUMMARY, CHECKPOINT, MODEL):
             (run / name).unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from hedgerow.aggregation.evidence import Evidence
 from hedgerow.aggregation.statistics import median_statistics
 from hedgerow.aggregation.step import Stepper
 from hedgerow.aggregation.updates import Updates
@@ -68,6 +69,8 @@ class FederatedRounds(Solver):
         self.stepper = Stepper(
             plan.rule, config.weighted, config.weight_cap, plan.quorum, config.server_momentum, algorithm.server_step
         )
+        if plan.keeps_evidence:
+            self.stepper.evidence = Evidence(config.evidence_megabytes)
         self.memories: dict[int, Tensor] = {}
         self.trusted = TrustedData(plan, algorithm) if plan.rule.trusted_samples else None
         self.costs = Costs(plan, algorithm) if config.natural else None

@@ -15,6 +15,7 @@ from hedgerow.strategies.context import RoundContext
 from hedgerow.strategies.rule import Rule
 from hedgerow.strategies.state import State, entries_under, prefixed
 
+from .evidence import Evidence, Round
 from .tolerance import fewest_replies
 from .updates import NOT_FINITE, Updates
 
@@ -28,6 +29,7 @@ class Pending(NamedTuple):
     rule: State
     velocity: Tensor | None
     optimiser: Mapping[str, Tensor]
+    round: Round
 
 
 @dataclass
@@ -72,6 +74,7 @@ class Stepper:
         self.rule, self.weighted, self.weight_cap = rule, weighted, weight_cap
         self.quorum, self.server_momentum, self.optimiser = max(quorum, 1), server_momentum, optimiser
         self.outcome = Outcome()
+        self.evidence: Evidence | None = None
         self._velocity: Tensor | None = None
         self._optimiser_state: Mapping[str, Tensor] = {}
 
@@ -119,7 +122,9 @@ class Stepper:
         if trained < len(weights):
             change = torch.cat([change, middle_mean(updates.matrix[:, trained:], (len(updates.ids) - 1) // 2)])
         outcome.trust, outcome.reasons = dict(zip(updates.ids, trust.tolist(), strict=True)), dict(step.reasons)
-        outcome.change, outcome.pending = change, Pending(state, velocity, optimiser_state)
+        gain, rows = rate / (1 - self.server_momentum), updates.matrix[:, :trained]
+        played = Round(updates.ids, rows, step.update, trust, gain, weights[:trained], context.layers)
+        outcome.change, outcome.pending = change, Pending(state, velocity, optimiser_state, played)
         if not (weights + change).mul_(0).sum().isfinite():
             outcome.refuse("the step would overflow the model")
         elif not all(value.isfinite().all() for value in optimiser_state.values()):
@@ -130,8 +135,10 @@ class Stepper:
         """End the round. A refused step leaves every state as it was."""
         self.outcome = outcome
         if outcome.pending:
-            state, self._velocity, self._optimiser_state = outcome.pending
+            state, self._velocity, self._optimiser_state, played = outcome.pending
             self.rule.adopt_state(state)
+            if self.evidence:
+                self.evidence.add(played)
             outcome.pending = None
 
     def shortage(self, replies: int, dropped: Mapping[int, str]) -> str | None:
@@ -155,11 +162,14 @@ class Stepper:
 
     def state(self) -> dict[str, Tensor]:
         state = prefixed("rule.", self.rule.state()) | prefixed("optimiser.", self._optimiser_state)
+        state |= prefixed("evidence.", self.evidence.state() if self.evidence else {})
         return state if self._velocity is None else state | {"velocity": self._velocity}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self.rule.restore(entries_under("rule.", state))
         self._velocity, self._optimiser_state = state.get("velocity"), entries_under("optimiser.", state)
+        if self.evidence:
+            self.evidence.restore(entries_under("evidence.", state))
 
 
 def median_metrics(reports: list[dict[str, float]]) -> dict[str, float]:

@@ -58,6 +58,10 @@ class Plan:
         return self.config.quorum or majority(self.config.per_round)
 
     @property
+    def keeps_evidence(self) -> bool:
+        return self.deployed if self.config.evidence is None else self.config.evidence
+
+    @property
     def withheld(self) -> int:
         """How many training samples are the server's alone."""
         withholds = any(isinstance(part, Trusting) and part.withholds_samples for part in self.rule.parts)

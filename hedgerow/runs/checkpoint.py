@@ -40,6 +40,11 @@ class Checkpoint:
     on_device: list[str] = field(default_factory=list)
     """The entries of `strategy` that were on a GPU."""
 
+    @property
+    def is_private(self) -> bool:
+        """Evidence is a sum of each client's own updates, from which some of its data can be recovered."""
+        return "evidence.notes" in self.strategy
+
     def state_on(self, device: torch.device) -> dict[str, Tensor]:
         return {key: value.to(device) if key in self.on_device else value for key, value in self.strategy.items()}
 

@@ -128,7 +128,7 @@ class RunDirectory:
         # The lines that the checkpoint counts must reach the disk before it does.
         with writing(self.path / METRICS), (self.path / METRICS).open("ab") as file:
             os.fsync(file.fileno())
-        write_atomically(self.path / CHECKPOINT, checkpoint.content())
+        write_atomically(self.path / CHECKPOINT, checkpoint.content(), private=checkpoint.is_private)
         if model is not None:
             self.write_model(model)
 
