@@ -19,7 +19,7 @@ from hedgerow.common.devices import to_device
 from hedgerow.common.errors import InputError
 from hedgerow.common.layout import Layout
 from hedgerow.common.mistakes import own_methods, refuse_copy
-from hedgerow.common.randomness import HOST, Purpose, globals_seeded, plugin_draws, stream
+from hedgerow.common.randomness import Purpose, globals_seeded, plugin_draws, stream
 from hedgerow.common.spec import Component, Registry, parse_spec
 from hedgerow.common.user_code import load_installed_plugins
 from hedgerow.strategies.rule import Rule
@@ -282,7 +282,7 @@ def seed_attack(attack: Attack | None, seed: int) -> None:
 
 
 def shared_draws(
-    attack: Attack, moment: Moment, round_number: int, device: torch.device = HOST
+    attack: Attack, moment: Moment, round_number: int, device: torch.device | None = None
 ) -> AbstractContextManager[object]:
     """Key the global generators for a plugin's hook that speaks for all the attackers."""
     return plugin_draws(attack, attack._hedgerow_origin.seed, Purpose.PLUGIN_ATTACK, moment, round_number, device)

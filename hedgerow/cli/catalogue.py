@@ -2,16 +2,29 @@
 
 import inspect
 import textwrap
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from hedgerow.common.user_code import ENTRY_POINTS, load_installed_plugins, load_plugins
 
 from .experiments import Plugins
+
+BUILT_IN = Path(__file__).with_suffix(".txt")
+"""What `print_catalogue` prints without plugins, kept by .ci/write_catalogue.py, since it has to import PyTorch."""
 
 
 def list_everything(plugins: Plugins = None) -> None:
     """Show every rule, attack, algorithm, data set, partition, optimiser, observer and preset, with its parameters."""
+    if plugins or entry_points(group=ENTRY_POINTS):
+        print_catalogue(plugins)
+    else:
+        print(BUILT_IN.read_text(encoding="utf-8"), end="")
+
+
+def print_catalogue(plugins: Plugins = None) -> None:
     from hedgerow.aggregation.stages import STAGES
     from hedgerow.algorithms import ALGORITHMS
     from hedgerow.attacks import ATTACKS
-    from hedgerow.common.user_code import load_installed_plugins, load_plugins
     from hedgerow.experiment.sources import preset_names, read_source
     from hedgerow.observers import OBSERVERS
     from hedgerow.strategies import RULES

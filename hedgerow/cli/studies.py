@@ -71,7 +71,7 @@ def sweep(
         log.info("[%d/%d, about %s left] %s: %s", len(ended), len(waiting), duration(left), name, result)
 
     try:
-        failures = run_sweep(grid, directory, jobs, on_cell, ray_address, together)
+        failures = run_sweep(grid, directory, jobs, on_cell, ray_address, together, is_command=True)
     except Stopped as stop:
         log.warning("Stopped by %s. The same command continues the sweep.", stop)
         raise typer.Exit(stop.exit_code) from None

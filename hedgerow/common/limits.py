@@ -7,6 +7,9 @@ from pydantic import Field
 
 T = TypeVar("T")
 
+MAX_BYTES = 4 * 2**30
+"""Of a data set in memory."""
+MAX_CLASSES = 10_000
 MAX_DEPTH = 16
 MAX_SPEC_LENGTH = 10_000
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from multiprocessing.process import BaseProcess
@@ -14,10 +15,17 @@ from .terminal import guarded_terminal, show_log
 _GRACE_SECONDS = 20
 
 
-def start_child(target: Callable[..., None], *arguments: Any, preload: Iterable[str] = ()) -> BaseProcess:
-    """Children are forked from a clean helper that has imported the target's module, so they share PyTorch's memory."""
-    forks = "forkserver" in multiprocessing.get_all_start_methods()
-    context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
+def start_child(
+    target: Callable[..., None], *arguments: Any, preload: Iterable[str] = (), from_here: bool = False
+) -> BaseProcess:
+    """Children are forked from a clean helper that has imported the target's module, so they share PyTorch's memory.
+
+    `from_here` forks this process instead where that is safe, which saves importing it all again. The child has none
+    of this process's threads, so it must keep PyTorch to one.
+    """
+    method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    is_safe = sys.platform == "linux" and threading.active_count() == 1
+    context: Any = multiprocessing.get_context("fork" if from_here and is_safe else method)
     context.set_forkserver_preload([target.__module__, *preload])
     process = context.Process(target=_child, args=(target, arguments, dict(os.environ)))
     process.start()
@@ -29,6 +37,7 @@ def _child(target: Callable[..., None], arguments: tuple[Any, ...], environment:
     os.environ.update(environment)
     # Ctrl-C reaches the whole process group, and the parent decides what follows.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     show_log(level=logging.WARNING)
     with guarded_terminal():

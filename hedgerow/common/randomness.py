@@ -4,14 +4,16 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from .attributes import fingerprint, plugin_classes
 
+if TYPE_CHECKING:
+    import torch
+
 WORD = 2**32
-HOST = torch.device("cpu")
 
 
 class Purpose(IntEnum):
@@ -41,19 +43,21 @@ def stream(seed: int, purpose: Purpose, client: int = 0, index: int = 0) -> np.r
 
 
 @contextmanager
-def torch_seeded(source: np.random.Generator, device: torch.device) -> Iterator[None]:
+def torch_seeded(source: np.random.Generator, device: "torch.device | None") -> Iterator[None]:
     """Key PyTorch's global generator, for code that we do not control, and put it back afterwards."""
-    seed = int(source.integers(2**63))
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    import torch  # Not before it is needed, since a report draws from `stream` too.
+
+    seed, gpus = int(source.integers(2**63)), _gpus(device)
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
         yield
 
 
 @contextmanager
-def globals_seeded(source: np.random.Generator, device: torch.device = HOST) -> Iterator[Callable[[], bool]]:
+def globals_seeded(source: np.random.Generator, device: "torch.device | None" = None) -> Iterator[Callable[[], bool]]:
     """As `torch_seeded`, with NumPy's and Python's generators too. It yields a test of whether any was drawn from."""
     python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     try:
@@ -68,7 +72,7 @@ def globals_seeded(source: np.random.Generator, device: torch.device = HOST) -> 
 
 
 def plugin_draws(
-    plugin: object, seed: int, purpose: Purpose, client: int = 0, index: int = 0, device: torch.device = HOST
+    plugin: object, seed: int, purpose: Purpose, client: int = 0, index: int = 0, device: "torch.device | None" = None
 ) -> AbstractContextManager[object]:
     """Key the global generators if this is a plugin. Hedgerow's own components never use them, and pay nothing."""
     if not plugin_classes(type(plugin)):
@@ -76,6 +80,12 @@ def plugin_draws(
     return globals_seeded(stream(seed, purpose, client, index), device)
 
 
-def _positions(device: torch.device) -> object:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+def _gpus(device: "torch.device | None") -> "list[torch.device]":
+    return [device] if device and device.type == "cuda" else []
+
+
+def _positions(device: "torch.device | None") -> object:
+    import torch
+
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(device))]
     return random.getstate(), fingerprint([np.random.get_state(legacy=False), states])

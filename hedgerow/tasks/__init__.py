@@ -1,17 +1,27 @@
 """Data sets, their partitions and their models."""
 
-from hedgerow.models.building import build_model
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from . import generated, leaf, own, uneven, vision
-from .cifar import CIFAR10, CIFAR100
-from .dataset import DATASETS, Dataset, Described, Samples
-from .description import Description
-from .digits import Digits
+from . import uneven
 from .flower_datasets import FlowerPartition
-from .mnist import MNIST
-from .on_device import OnDevice
 from .partitions import PARTITIONS, Partition, partition
-from .tables.sites import Sites
+
+if TYPE_CHECKING:
+    from .builtin import (
+        CIFAR10,
+        CIFAR100,
+        DATASETS,
+        MNIST,
+        Dataset,
+        Described,
+        Description,
+        Digits,
+        OnDevice,
+        Samples,
+        Sites,
+        build_model,
+    )
 
 __all__ = [
     "CIFAR10",
@@ -29,10 +39,13 @@ __all__ = [
     "Samples",
     "Sites",
     "build_model",
-    "generated",
-    "leaf",
-    "own",
     "partition",
     "uneven",
-    "vision",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that a table can be described, and a report written, without PyTorch.
+    if name in __all__:
+        return getattr(import_module(".builtin", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

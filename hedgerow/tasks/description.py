@@ -13,12 +13,14 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from hedgerow.common.errors import InputError, excerpt
+from hedgerow.common.limits import MAX_BYTES as MAX_BYTES
+from hedgerow.common.limits import MAX_CLASSES as MAX_CLASSES
 from hedgerow.models.objectives import Objective, Regression
 from hedgerow.models.perceptron import perceptron
 from hedgerow.models.task import Samples
 
-MAX_BYTES = 4 * 2**30
-MAX_CLASSES = 10_000
+_BLOCK = 2**16
+"""How many values are scaled at a time, which saves a copy of them all in double precision."""
 
 
 class Description(BaseModel):
@@ -57,8 +59,10 @@ class Description(BaseModel):
         elif not raw.dtype == self.stored_as == "uint8":
             # In the source's precision, so that a feature such as a timestamp keeps its differences.
             shift, scale = np.array(self.scaling)
-            raw = raw - shift
-            raw = np.divide(raw, scale, out=raw).astype(np.float32)
+            stored, rows = np.empty(raw.shape, np.float32), _BLOCK // max(math.prod(raw.shape[1:]), 1) + 1
+            for start in range(0, len(raw), rows):
+                stored[start : start + rows] = (raw[start : start + rows] - shift) / scale
+            raw = stored
         return torch.from_numpy(np.ascontiguousarray(raw))
 
     def prepare(self, stored: Tensor) -> Tensor:

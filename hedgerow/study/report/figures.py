@@ -14,7 +14,6 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from hedgerow.common.errors import InputError
-from hedgerow.experiment.shares import dataset_of, training_shares
 
 from .results import Name, Result, by
 from .scoreboard import Board, score_of
@@ -119,6 +118,8 @@ def trust_map(title: str, block: Sequence[Result], name: Name) -> Figure:
 
 
 def partition_map(title: str, result: Result) -> Figure:
+    from hedgerow.experiment.shares import dataset_of, training_shares
+
     config = result.config
     dataset = dataset_of(config)
     if dataset.is_private:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtr, stdtrit
 
 LEVEL = 0.95
 
@@ -16,6 +15,8 @@ def half_width(values: ArrayLike) -> np.ndarray:
     values = np.asarray(values, float)
     if (count := len(values)) < 2:
         return np.full(values.shape[1:], np.nan)
+    from scipy.special import stdtrit
+
     return stdtrit(count - 1, (1 + LEVEL) / 2) * values.std(axis=0, ddof=1) / math.sqrt(count)
 
 
@@ -35,6 +36,8 @@ def paired(first: Mapping[int, float], second: Mapping[int, float]) -> Differenc
     # Accuracies are counts over one test set, so equal gaps are common and differ only by rounding.
     if np.ptp(gaps) < 1e-9:
         return Difference(len(gaps), float(gaps.mean()), math.nan, math.nan)
+    from scipy.special import stdtr
+
     t = gaps.mean() / (gaps.std(ddof=1) / math.sqrt(len(gaps)))
     return Difference(len(gaps), float(gaps.mean()), float(half_width(gaps)), float(2 * stdtr(len(gaps) - 1, -abs(t))))
 

@@ -96,6 +96,7 @@ def run_sweep(
     on_cell: OnCell,
     ray_address: str | None = None,
     together: int | None = 1,
+    is_command: bool = False,
 ) -> dict[str, str]:
     """Run what is unfinished, resuming cells that were stopped. Returns the reason for each failed cell."""
     check_names(sweep)
@@ -117,9 +118,8 @@ def run_sweep(
 
             ended = run_on_cluster(cells, directory, ray_address, parcel)
         else:
-            ended = run_here(
-                cells, directory, jobs or default_jobs(sweep), together or default_together(cells), signals, parcel
-            )
+            jobs, together = jobs or default_jobs(sweep), together or default_together(cells)
+            ended = run_here(cells, directory, jobs, together, signals, parcel, is_command)
         try:
             for name in ended:
                 if not summary_of(directory, name):

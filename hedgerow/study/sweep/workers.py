@@ -22,6 +22,7 @@ from hedgerow.engines.launch import run_experiment
 from hedgerow.engines.together import run_together, shared_training
 from hedgerow.experiment.config import Config
 from hedgerow.runs.records import SUMMARY
+from hedgerow.runs.user_code_hashes import factories_of
 from hedgerow.server.stopping import Stopped, StopSignals
 
 from .grid import as_cell
@@ -32,13 +33,14 @@ log = logging.getLogger(__name__)
 
 # Rules import these on first use, which would take longer than a small cell's training.
 _SLOW_IMPORTS = ("scipy.cluster.hierarchy",)
+_FEW = 8
 
 
-def _start(target: Callable[..., None], *arguments: object) -> BaseProcess:
+def _start(target: Callable[..., None], *arguments: object, from_here: bool = False) -> BaseProcess:
     """With the caller's script hidden. The child would run it again, and gets what it needs in a parcel instead."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
-        return start_child(target, *arguments, preload=_SLOW_IMPORTS)
+        return start_child(target, *arguments, preload=_SLOW_IMPORTS, from_here=from_here)
     finally:
         sys.modules["__main__"] = main
 
@@ -71,18 +73,25 @@ def default_together(cells: Mapping[str, Config]) -> int:
 
 
 def run_here(
-    cells: Mapping[str, Config], directory: Path, jobs: int, together: int, signals: StopSignals, parcel: bytes
+    cells: Mapping[str, Config],
+    directory: Path,
+    jobs: int,
+    together: int,
+    signals: StopSignals,
+    parcel: bytes,
+    is_command: bool = False,
 ) -> Generator[str, None, None]:
-    """Yields each cell's name as it ends."""
+    """Yields each cell's name as it ends. `is_command` says that this process does nothing but run the sweep."""
     waiting, gpus = batches(cells, min(together, math.ceil(len(cells) / jobs))), gpus_for(cells)
     running: dict[int, tuple[list[str], BaseProcess]] = {}
+    from_here = is_command and not gpus and _are_worth_forking(list(cells.values()))
     try:
         while waiting or running:
             for slot in range(min(jobs, len(cells))):
                 if waiting and slot not in running:
                     configs = {name: _placed(cells[name], slot, gpus) for name in waiting.pop(0)}
                     with signals.held_back():
-                        running[slot] = list(configs), _start(_work, configs, directory, parcel)
+                        running[slot] = list(configs), _start(_work, configs, directory, parcel, from_here=from_here)
             wait([process.sentinel for _, process in running.values()])
             for slot, (names, process) in list(running.items()):
                 if process.exitcode is None:
@@ -99,6 +108,12 @@ def run_here(
                     yield name
     finally:
         stop_children(process for _, process in running.values())
+
+
+def _are_worth_forking(cells: Sequence[Config]) -> bool:
+    """A helper's imports pay for themselves over many cells. And cells must not share what a user's code has opened."""
+    has_own_code = any(config.plugins or any(factories_of(config)) for config in cells)
+    return len(cells) <= (1 if has_own_code else _FEW) and all(as_cell(config).threads == 1 for config in cells)
 
 
 def batches(cells: Mapping[str, Config], size: int) -> list[list[str]]:
@@ -122,6 +137,7 @@ def _placed(config: Config, slot: int, gpus: Sequence[torch.device]) -> Config:
 
 
 def _work(configs: Mapping[str, Config], directory: Path, parcel: bytes) -> None:
+    torch.set_num_threads(max(config.threads or 1 for config in configs.values()))
     try:
         if len(configs) > 1:
             unpack(parcel)

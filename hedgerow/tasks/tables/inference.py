@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 
 from hedgerow.common.errors import InputError, excerpt
-from hedgerow.tasks.description import MAX_CLASSES
+from hedgerow.common.limits import MAX_CLASSES
 
 from .column import Column
 from .dates import order_shown

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from hedgerow.common.errors import InputError, excerpt
-from hedgerow.tasks.description import MAX_BYTES
+from hedgerow.common.limits import MAX_BYTES
 
 from .column import DASHES, MISSING_QUANTITY, Column, ColumnError
 from .file import TableFile
@@ -15,6 +15,9 @@ from .numerals import Numbers
 from .plausibility import Measured, refuse_other_codes, refuse_other_units, refuse_placeholders
 from .schema import Category, Date, Label, Number, Schema, width
 from .spelling import key
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +91,7 @@ def features(table: TableFile, schema: Schema) -> np.ndarray:
     return matrix
 
 
-def inputs(table: TableFile, schema: Schema) -> Tensor:
+def inputs(table: TableFile, schema: Schema) -> "Tensor":
     """What the model is given. Columns that the schema does not name are passed over."""
     return schema.describe().store(features(table, schema))
 

@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
 from hedgerow.common.errors import InputError, excerpt
-from hedgerow.tasks.description import MAX_CLASSES, Description
+from hedgerow.common.limits import MAX_CLASSES
 
 from .options import DateOrder, DecimalMark
 from .spelling import fold, key
 from .text import parse_json, read_text
+
+if TYPE_CHECKING:
+    from hedgerow.tasks.description import Description
 
 FORMAT_VERSION = 1
 MAX_FEATURES = 65_536
@@ -145,7 +148,9 @@ class Schema(_Part):
         pairs = ((column.shift or 0.0, column.scale or 1.0, width(column)) for column in self.columns)
         return np.hstack([[np.full(count, shift), np.full(count, scale)] for shift, scale, count in pairs])
 
-    def describe(self) -> Description:
+    def describe(self) -> "Description":
+        from hedgerow.tasks.description import Description
+
         label, features = self.label, self.features
         return Description(
             shape=(len(features),),
