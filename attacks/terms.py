@@ -1,4 +1,4 @@
-"""What any attack's spec may add: when it attacks, that it sees less than the run allows, and a false size."""
+"""What any attack's spec may add: when it attacks and answers, that it sees less than the run allows, and a false size."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal
@@ -23,6 +23,8 @@ class Terms(Component):
     knowledge: Literal["colluding"] | None = None
     claims: Annotated[float, Field(gt=0, le=10**6)] = 1.0
     """The attackers report this many times their number of samples."""
+    late: Annotated[int, Field(ge=0, le=10**7)] = 0
+    """The attackers keep each update back for this many rounds. Otherwise they answer first."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

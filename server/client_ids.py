@@ -9,7 +9,7 @@ from flwr.app import Error, RecordDict
 from hedgerow.common import protocol
 from hedgerow.common.errors import excerpt
 from hedgerow.flower.messages import Answer
-from hedgerow.server.relay import RelayGrid, query
+from hedgerow.server.relay import NOT_CONNECTED, RelayGrid, query
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ class ClientIdGrid(RelayGrid):
         self._claims: dict[int, int] = {}
         self._ask_again_at: dict[int, float] = {}
         self._nodes: dict[int, int] = {}
+        self._unsent: list[int] = []
 
     def get_node_ids(self) -> list[int]:
         online = set(self.inner.get_node_ids())
@@ -56,3 +57,12 @@ class ClientIdGrid(RelayGrid):
         clients = {self._nodes[client]: client for client in requests if client in self._nodes}
         answers = self.inner.exchange(kind, {node: requests[client] for node, client in clients.items()}, timeout)
         return {clients[node]: answer for node, answer in answers.items()}
+
+    def send(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> None:
+        self._unsent += requests.keys() - self._nodes.keys()
+        self.inner.send(kind, {self._nodes[c]: request for c, request in requests.items() if c in self._nodes}, timeout)
+
+    def receive(self, seconds: float) -> dict[int, Answer | None]:
+        unsent, self._unsent = self._unsent, []
+        answers = {self._claims[node]: answer for node, answer in self.inner.receive(seconds).items()}
+        return answers | dict.fromkeys(unsent, NOT_CONNECTED)

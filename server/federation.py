@@ -18,7 +18,9 @@ from hedgerow.models.state import Values
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.server import stragglers
 from hedgerow.server.constants import ConstantsGrid
+from hedgerow.server.errands import Errands
 from hedgerow.server.loop import RoundLoop
+from hedgerow.server.network_race import NetworkRace, Outstanding
 from hedgerow.server.relay import RelayGrid, query
 from hedgerow.server.requests import briefing, extended, read_report, request, screen_updates
 from hedgerow.server.rounds import Assignment
@@ -47,6 +49,7 @@ class GridFederation:
         self.expected = self.everyone if expected is None else expected
         self.timeout = config.round_timeout
         self.stragglers = stragglers.Stragglers(self.timeout)
+        self._outstanding = Outstanding(self.plan, Errands(self.grid, self.stragglers))
         self._greeted: set[int] = set()
         self._failures: dict[int, str] = {}
         self._seen, self._waiting = set[int](), True
@@ -91,24 +94,38 @@ class GridFederation:
                     log.warning("%s", self._failures[client])
 
     def gather(self, assignment: Assignment) -> Updates:
-        present = self._wait_for(self.fewest_replies, self._present) & set(assignment.clients)
-        resting = self.stragglers.resting(present, self.fewest_replies)
-        asked, wiretap = sorted(present - resting), Wiretap(self.grid, self.plan, assignment)
-        if self.plan.dataset.is_schema:
-            holds_out = assignment.round <= (self.plan.config.hold_out_rounds or math.inf)
-            wiretap.request = extended(wiretap.request, {protocol.HOLD_OUT: holds_out})
+        absent, wiretap = self._absent(assignment), self._wiretap(self.grid, assignment)
+        asked = [client for client in assignment.clients if client not in absent]
         self.plan.adversary.direct(wiretap, assignment.round, asked, assignment.rule, assignment.values.weights)
         updates = screen_updates(self._noted(asked, wiretap.answers), self.plan, assignment, consume=True)
-        updates.dropped |= dict.fromkeys({*assignment.clients} - present, "not connected")
-        updates.dropped |= dict.fromkeys(resting, stragglers.REASON)
+        updates.dropped |= absent
         # One that could not train at first may have come back mended.
         self._failures = {client: why for client, why in self._failures.items() if client not in updates.ids}
         return updates
+
+    def race(self, assignment: Assignment) -> NetworkRace:
+        self._failures = {c: why for c, why in self._failures.items() if c not in self._outstanding.trained}
+        return NetworkRace(self._outstanding, assignment, self._absent(assignment), self._wiretap)
+
+    def _absent(self, assignment: Assignment) -> dict[int, str]:
+        """Why each of the round's clients that is not to be asked is left out."""
+        present = self._wait_for(self.fewest_replies, self._present) & set(assignment.clients)
+        resting = dict.fromkeys(self.stragglers.resting(present, self.fewest_replies), stragglers.REASON)
+        return dict.fromkeys({*assignment.clients} - present, "not connected") | resting
+
+    def _wiretap(self, grid: RelayGrid, assignment: Assignment) -> Wiretap:
+        wiretap = Wiretap(grid, self.plan, assignment)
+        if self.plan.dataset.is_schema:
+            holds_out = assignment.round <= (self.plan.config.hold_out_rounds or math.inf)
+            wiretap.request = extended(wiretap.request, {protocol.HOLD_OUT: holds_out})
+        return wiretap
 
     def evaluate(self, round_number: int, values: Values) -> dict[int, Report]:
         present = self._present()
         asked = sorted(present - self.stragglers.resting(present, self.fewest_replies))
         question, reports = request(self.plan, round_number, values), {}
+        if self.plan.config.wait_for < 1:
+            return self._outstanding.reports(round_number, question, asked)
         # No later evaluation can make up for the last one, so a passing fault there gets a second chance.
         for _ in range(2 if round_number == self.plan.config.rounds else 1):
             answers = self.grid.exchange(protocol.EVALUATE, dict.fromkeys(asked, question), self.timeout)

@@ -81,7 +81,9 @@ def _memory_rows(plan: Plan) -> int:
 def _kept_rows(plan: Plan) -> int:
     """A rule, an algorithm or a stage may keep a row for every client that it meets."""
     met = min(plan.config.clients, plan.config.per_round * plan.config.rounds)
-    return met * (plan.rule.rows_per_client + _memory_rows(plan))
+    # A late client has its stand-in, and the model and the centre of the round that asked it.
+    late = 3 * round(met * (1 - plan.config.wait_for))
+    return met * (plan.rule.rows_per_client + _memory_rows(plan)) + late
 
 
 def _matrices(plan: Plan) -> int:
@@ -90,7 +92,9 @@ def _matrices(plan: Plan) -> int:
     # One copy drops unusable rows, one puts attackers in their places, and each pre-aggregator makes one.
     aggregating = 1 + (bool(plan.attackers) and plan.config.placement != "first") + links
     # An informed attack works on copies of the honest rows, and may try the rule on them.
-    return 1 + max(aggregating, (3 + links) * isinstance(plan.attack, InformedAttack))
+    # A round that closes early holds each answer apart, and stacks them for their centre.
+    racing = 2 * (plan.config.wait_for < 1)
+    return 1 + racing + max(aggregating, (3 + links) * isinstance(plan.attack, InformedAttack))
 
 
 def _working_bytes(plan: Plan, values: int) -> int:

@@ -15,6 +15,7 @@ from hedgerow.experiment.config import Config
 from hedgerow.experiment.participation import attackers_of, chance_of_more, likely_most
 from hedgerow.experiment.plan import Plan
 from hedgerow.experiment.shares import check_source, dataset_of, seated_users
+from hedgerow.experiment.waiting import check_waiting
 from hedgerow.models.building import build
 from hedgerow.models.state import ModelState
 from hedgerow.observers import make_observers
@@ -72,6 +73,7 @@ def make_plan(config: Config, *, deployed: bool = False, secret: int | None = No
     if attack:
         attack.check(Scene(config.per_round, max(len(attackers) * config.per_round // config.clients, 1), rule))
         attack.check_batch(*dataset.batch(dataset.blank(2)), dataset.class_count)
+    check_waiting(plan, algorithm.aggregates)
     check_memory(plan, algorithm)
     return plan
 

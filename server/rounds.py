@@ -1,7 +1,6 @@
 """A federated round: model, algorithm, clients, adversary, screening, rule, server step."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
 
@@ -22,28 +21,15 @@ from hedgerow.experiment.plan import Plan
 from hedgerow.models.state import Values
 from hedgerow.numerics.geometry import cosines, gram
 from hedgerow.runs.heartbeat import Presence
+from hedgerow.server.assignment import Assignment
 from hedgerow.server.costs import Costs
+from hedgerow.server.late_updates import LateUpdates
+from hedgerow.server.race import Race
 from hedgerow.server.site_scores import Report
 from hedgerow.server.trusted_data import TrustedData
-from hedgerow.strategies import RoundContext, Rule
+from hedgerow.strategies import RoundContext
 from hedgerow.strategies.hooks import watches_on
 from hedgerow.strategies.state import entries_under, prefixed
-
-
-@dataclass
-class Assignment:
-    """What one round asks of its clients."""
-
-    round: int
-    """Also the version of the model in `values`."""
-    clients: Sequence[int]
-    values: Values
-    rate: float
-    memories: Mapping[int, Tensor]
-    """The algorithm's and the stages', for each client that has one."""
-    broadcast: Tensor | None
-    rule: Rule
-    """For the adversary, who knows the defence."""
 
 
 class Federation(Protocol):
@@ -53,6 +39,10 @@ class Federation(Protocol):
         """Return once the clients are there and have loaded their data."""
 
     def gather(self, assignment: Assignment) -> Updates: ...
+
+    def race(self, assignment: Assignment) -> Race:
+        """In place of `gather`, where a round does not wait for everyone."""
+        ...
 
     def evaluate(self, round_number: int, values: Values) -> Mapping[int, Report]:
         """The clients' own evaluations; none if too few gave one."""
@@ -72,6 +62,7 @@ class FederatedRounds(Solver):
         if plan.keeps_evidence:
             self.stepper.evidence = Evidence(config.evidence_megabytes)
         self.memories: dict[int, Tensor] = {}
+        self.late = LateUpdates() if config.wait_for < 1 else None
         self.trusted = TrustedData(plan, algorithm) if plan.rule.trusted_samples else None
         self.costs = Costs(plan, algorithm) if config.natural else None
         self._watches = [*watches_on(plan.rule), Watch(algorithm, algorithm.name)]
@@ -87,8 +78,13 @@ class FederatedRounds(Solver):
             model = self.values.weights[: plan.layout.trained]
             context = RoundContext(round=number, layers=plan.layout.layers, model=model, server=server)
             work = config.rate(number), self.memories, broadcast, plan.rule.in_round(context)
-            updates = federation.gather(Assignment(number, clients, self.values, *work))
-        played = Played(clients, attackers=plan.adversary.attacking(number, clients))
+            assignment, arrivals, late = Assignment(number, clients, self.values, *work), {}, self.late
+            if late:
+                updates, clients, arrivals, late = late.close_round(federation.race(assignment))
+            else:
+                updates = federation.gather(assignment)
+        self.late = late
+        played = Played(clients, attackers=plan.adversary.attacking(number, clients), extras=arrivals)
         if config.record_cosines and config.evaluates(number) and (usable := updates.finite()).ids:
             matrix = cosines(gram(usable.matrix)).round(4).tolist()
             played.extras["cosines"] = {"clients": usable.ids, "matrix": matrix}
@@ -118,6 +114,7 @@ class FederatedRounds(Solver):
     def state(self) -> dict[str, Tensor]:
         memories = {f"memory.{client}": own for client, own in self.memories.items()}
         state = self.stepper.state() | memories | prefixed("attack.", self.plan.adversary.state())
+        state |= prefixed("late.", self.late.state() if self.late else {})
         for key in (key for key, value in state.items() if not isinstance(value, Tensor)):
             raise InputError(f"the state {key} must be a tensor to be checkpointed, not {type(state[key]).__name__}")
         return state
@@ -125,6 +122,8 @@ class FederatedRounds(Solver):
     def restore(self, state: Tensors) -> None:
         self.stepper.restore(state)
         self.memories = {int(k): own.to(self.plan.device) for k, own in entries_under("memory.", state).items()}
+        if late := entries_under("late.", state):
+            self.late = LateUpdates.restored(late, self.plan.device)
         memory = entries_under("attack.", state)
         # A run that was saved on a CPU says nothing about where each tensor belongs.
         saved_on_host = not any(tensor.is_cuda for tensor in memory.values())

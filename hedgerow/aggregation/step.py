@@ -97,10 +97,7 @@ class Stepper:
         The other columns are statistics. They are not gradients and would swamp the rule's distances, so each takes
         the median change, which stays within the honest range.
         """
-        updates = updates.finite()
-        updates = updates.without({c: NOT_FINITE for c, own in updates.memories.items() if not own.isfinite().all()})
-        if self.weighted:
-            updates = updates.without({c: "it gave no sample count" for c in updates.ids if c not in updates.samples})
+        updates = usable(updates, self.weighted)
         metrics = median_metrics([updates.metrics.get(client, {}) for client in updates.ids])
         outcome = Outcome(dropped=dict(sorted(updates.dropped.items())), metrics=metrics)
         if shortage := self.shortage(len(updates.ids), updates.dropped):
@@ -170,6 +167,13 @@ class Stepper:
         self._velocity, self._optimiser_state = state.get("velocity"), entries_under("optimiser.", state)
         if self.evidence:
             self.evidence.restore(entries_under("evidence.", state))
+
+
+def usable(updates: Updates, weighted: bool) -> Updates:
+    """The rows that a rule may see."""
+    updates = updates.finite()
+    updates = updates.without({c: NOT_FINITE for c, own in updates.memories.items() if not own.isfinite().all()})
+    return updates.without({c: "it gave no sample count" for c in updates.ids if weighted and c not in updates.samples})
 
 
 def median_metrics(reports: list[dict[str, float]]) -> dict[str, float]:

@@ -34,6 +34,7 @@ class Purpose(IntEnum):
     PLUGIN_SERVER = 32
     PLUGIN_ATTACK = 33
     STAGE = 40
+    SPEED = 47
 
 
 def stream(seed: int, purpose: Purpose, client: int = 0, index: int = 0) -> np.random.Generator:

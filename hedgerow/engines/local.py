@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ from hedgerow.tasks.users import Users
 from hedgerow.training.metrics import every_score, metrics_of
 from hedgerow.training.tuning import tune_for_cpu
 
+from .simulated_race import Recording, ReplayedRace, SimulatedRace
+
 
 class LocalFederation:
     def __init__(self, plan: Plan) -> None:
@@ -37,6 +40,7 @@ class LocalFederation:
         self.extremes = {k: self.rows[k] for k in (int(counts.argmin()), int(counts.argmax()))}
         self.trained_ahead: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         """Updates and losses for the next round, by cohort, that were computed together with other runs'."""
+        self._recording = Recording(plan.config, Path(run)) if (run := plan.config.arrivals_from) else None
 
     def cohort(self, kind: type[Client]) -> Client:
         plan = self.plan
@@ -78,6 +82,12 @@ class LocalFederation:
         )
         return exchange.updates()
 
+    def race(self, assignment: Assignment) -> SimulatedRace:
+        exchange = partial(_Exchange, self)
+        if self._recording:
+            return ReplayedRace(self.plan, assignment, exchange, self._recording.of_round(assignment.round))
+        return SimulatedRace(self.plan, assignment, exchange)
+
     @cached_property
     def test_shards(self) -> dict[int, Samples]:
         shards = (test_shard(self.plan.dataset, self.plan.config, k) for k in range(self.plan.config.clients))
@@ -107,7 +117,8 @@ class _Exchange:
         self.places = {client: place for place, client in enumerate(dict.fromkeys([*attackers, *clients]))}
         samples = {k: len(federation.rows[k]) for k in clients}
         samples |= {k: claimed_samples(federation.plan.attack, samples[k]) for k in attackers}
-        self.result = Updates(list(clients), federation.matrix, samples, versions=[assignment.round] * len(clients))
+        matrix = federation.matrix[: len(clients)]
+        self.result = Updates(list(clients), matrix, samples, versions=[assignment.round] * len(clients))
         self.losses: list[tuple[Sequence[int], Tensor]] = []
         self.refused: dict[int, str] = {}
 

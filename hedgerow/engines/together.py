@@ -36,6 +36,8 @@ def shared_training(config: Config) -> Hashable | None:
     """Equal for runs that gain from advancing together, and None for one that must have its own process."""
     # A plugin or an observer may keep state in its module, which the runs would share.
     alone = config.plugins or config.observers or config.engine != "local" or config.natural
+    # A round that closes early trains only the clients who are free.
+    alone = alone or config.wait_for < 1
     # Clients that are trained ahead would pass by their stages.
     if alone or config.privacy_noise or config.stages or config.algorithm not in (FedAvg.name, FedSGD.name):
         return None

@@ -161,6 +161,10 @@ class Config(Training):
     server_rate: Annotated[Rate, SERVER] = 1.0
     server_momentum: Annotated[float, SERVER, Field(ge=0, lt=1)] = 0.0
     quorum: Annotated[int | None, SERVER, Field(ge=1)] = None
+    wait_for: Annotated[float, SERVER, Field(gt=0, le=1)] = 1.0
+    slow_share: Annotated[float, SERVER, NOT_FOR_FLWR, Field(ge=0, le=1)] = 0.2
+    slowdown: Annotated[float, SERVER, NOT_FOR_FLWR, Field(ge=1, le=10**6)] = 10.0
+    arrivals_from: Annotated[str | None, SERVER, KEEPS_CASE, NOT_FOR_FLWR] = None
 
     start_from: Annotated[str | None, TRAINING, KEEPS_CASE] = None
     privacy_delta: Annotated[float, TRAINING, Field(gt=0, lt=1)] = 1e-5
