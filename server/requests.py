@@ -10,10 +10,11 @@ from hedgerow.aggregation.form import Form, Reply
 from hedgerow.aggregation.origin import Origin
 from hedgerow.aggregation.screener import Screener, sample_count, screen
 from hedgerow.aggregation.stages import Malformed
+from hedgerow.aggregation.trail import mark_of
 from hedgerow.aggregation.updates import Updates
 from hedgerow.common import protocol
 from hedgerow.common.errors import excerpt
-from hedgerow.common.tensors import pack, unpack, vector_of
+from hedgerow.common.tensors import pack, unpack, vector_bytes, vector_of
 from hedgerow.experiment.plan import Plan
 from hedgerow.experiment.trusted_rows import ClientSettings
 from hedgerow.flower.messages import Answer
@@ -53,6 +54,10 @@ def request(plan: Plan, round_number: int, values: Values) -> RecordDict:
         config[protocol.CONSTANTS_DIGEST] = plan.state.constants_digest
     if values.statistics:
         config[protocol.STATISTICS] = pack(values.statistics)
+    if plan.stages.compresses:
+        config[protocol.MARK] = mark_of(values.weights[: plan.layout.trained])
+        if len(running := values.weights[plan.layout.trained :]):
+            config[protocol.RUNNING] = vector_bytes(running)
     return RecordDict({protocol.ARRAYS: ArrayRecord(arrays), protocol.CONFIG: config})
 
 

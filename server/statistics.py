@@ -51,7 +51,7 @@ class RunStatistics:
         all_failed = list(outcome.dropped.values()).count(NOT_FINITE) == len(clients) > 0
         self.stuck = self.stuck + 1 if all_failed else 0
         if played.costs:
-            self.costs = {key: self.costs.get(key, 0) + sum(played.costs[key]) for key in COSTS}
+            self.costs = {key: self.costs.get(key, 0) + sum(played.costs[key]) for key in COSTS if key in played.costs}
         return {
             "round": self.rounds,
             "learning_rate": plan.config.rate(self.rounds),

@@ -14,9 +14,10 @@ from hedgerow.common.layout import Layout
 from hedgerow.common.randomness import Purpose, plugin_draws, stream
 from hedgerow.common.tensors import Tensors, pack, unpack
 
-from .stages import Malformed, Stage, StageContext
+from .compression import Compression
+from .privacy import Privacy
+from .stages import UPDATE, Malformed, Stage, StageContext
 
-UPDATE = "update"
 Form = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
@@ -30,6 +31,7 @@ class Pipeline:
         self.watches = [Watch(stage, stage.name) for stage in stages]
         self.alters_steps = any(stage.defines("on_step") for stage in stages)
         self.encodes = any(stage.defines("receive") for stage in stages)
+        self.compresses = any(isinstance(stage, Compression) for stage in stages)
         self.forms: list[Form] = []
         """Of the payload before each stage, and after the last."""
         self.update_bytes = 4 * layout.size
@@ -52,6 +54,9 @@ class Passage:
         random = stream(pipeline.seed, Purpose.STAGE, client, number)
         self._keys = random.integers(2**63, size=(len(pipeline.stages), 2)).tolist()
         """For each stage: one for its defence, and one that its two halves share."""
+        if pipeline.stages and isinstance(pipeline.stages[0], Privacy):
+            # A client may add privacy that its server knows nothing of, and their other stages must still draw alike.
+            self._keys.insert(0, self._keys.pop())
         self._contexts = [
             StageContext(client, number, rate, model, layout.layers, stream(key, Purpose.STAGE), memory[part])
             for (key, _), part in zip(self._keys, pipeline.memory_parts, strict=True)

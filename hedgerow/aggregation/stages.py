@@ -10,6 +10,8 @@ from hedgerow.common.mistakes import own_methods
 from hedgerow.common.spec import Component, Registry
 from hedgerow.common.tensors import Tensors
 
+UPDATE = "update"
+
 
 class Malformed(Exception):
     """Why a reply is dropped."""

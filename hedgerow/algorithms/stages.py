@@ -2,6 +2,7 @@
 
 import torch
 
+from hedgerow.aggregation.compression import FEWEST_VALUES, Compression
 from hedgerow.aggregation.pipeline import Pipeline
 from hedgerow.aggregation.privacy import Privacy
 from hedgerow.aggregation.stages import STAGES, Stage
@@ -25,7 +26,18 @@ def make_stages(settings: Training, algorithm: Algorithm, layout: Layout, device
         _check_cover(stages, algorithm, layout)
     if stages and not algorithm.aggregates:
         raise RefusalError(f"{algorithm.name} sends no updates for privacy's noise or any other stage to cover")
+    if settings.compression != "none":
+        _check_compressible(stages, algorithm)
+        stages += [Compression()] if layout.trained >= FEWEST_VALUES else []
     return Pipeline(stages, layout, device, settings.seed, layout.trained * algorithm.remembers_clients)
+
+
+def _check_compressible(stages: list[Stage], algorithm: Algorithm) -> None:
+    if not algorithm.aggregates:
+        raise RefusalError(f"{algorithm.name} sends no updates to compress; set compression to none")
+    for stage in stages:
+        if stage.defines("receive"):
+            raise RefusalError(f"{stage.name} has its own form on the wire; drop it, or set compression to none")
 
 
 def _check_cover(stages: list[Stage], algorithm: Algorithm, layout: Layout) -> None:

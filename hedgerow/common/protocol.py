@@ -28,6 +28,13 @@ STATISTICS = "statistics"
 MEMORY = "memory"
 BROADCAST = "broadcast"
 
+# Under compression: the mark of the request's model. In place of its arrays: the mark of an earlier one, the steps from
+# there, and the running statistics. A client that holds another model replies with that one's mark alone.
+MARK = "mark"
+HOLDS = "holds-mark"
+STEPS = "steps"
+RUNNING = "running"
+
 # The digest of the model's constants; what a client says if its own differ; a piece of them, and where it starts.
 CONSTANTS_DIGEST = "constants-digest"
 LACKS_CONSTANTS = "this client's model has other frozen weights or buffers than the server's"

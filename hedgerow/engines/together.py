@@ -39,7 +39,8 @@ def shared_training(config: Config) -> Hashable | None:
     # A round that closes early trains only the clients who are free.
     alone = alone or config.wait_for < 1
     # Clients that are trained ahead would pass by their stages.
-    if alone or config.privacy_noise or config.stages or config.algorithm not in (FedAvg.name, FedSGD.name):
+    staged = config.privacy_noise or config.stages or config.compression != "none"
+    if alone or staged or config.algorithm not in (FedAvg.name, FedSGD.name):
         return None
     return config.training, config.device, config.threads, config.learning_rate, config.decay, config.decay_after
 

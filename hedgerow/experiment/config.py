@@ -58,6 +58,7 @@ class Training(BaseModel):
     skew_correction: Annotated[bool, TRAINING, NOT_FOR_FLWR] = False
     privacy_clip: Annotated[float, TRAINING, Field(ge=0, le=1e12)] = 0.0
     privacy_noise: Annotated[float, TRAINING, Field(ge=0, le=1e12)] = 0.0
+    compression: Annotated[Literal["none", "auto"], TRAINING] = "none"
 
     stages: Annotated[str, DEFENCE] = ""
 
