@@ -114,6 +114,7 @@ class Participant(Owner):
             # Rows whose scores leave without noise are never trained on, and no others need be held out.
             config = {**config, protocol.HOLD_OUT: self.reveals_scores}
         task, reply = session.task(values, config), Reply()
+        session.refresh(task.round)
         attack = self.attack if self.attack and self._attacks(self.attack, task.round, config) else None
         client, start = session.client(attacking=attack is not None), None
         if session.site:

@@ -47,24 +47,38 @@ class Session:
             if not owner.own_dataset:
                 raise InputError("the server trains on a data set of its own; give this client its copy with --dataset")
             self.dataset = dataset_of(settings, owner.own_dataset)
-        self.dataset.check_file(owner.data_file)
+        self.file = owner.data_file and owner.data_file.reader_for(self.dataset)
+        self.dataset.check_file(self.file)
         warn_if_emulated(settings.precision, owner.device)
         self.state = ModelState(build(settings.model, self.dataset, settings.seed), self.dataset, owner.device)
         self.stages = make_stages(settings, self.algorithm, self.state.layout, owner.device)
-        if owner.data_file:
-            samples = owner.data_file.fitted_to(self.dataset)[0]
+        self.metrics = metrics_of(settings.metrics, self.dataset)
+        self._round = 0
+        seed_attack(owner.attack, settings.seed)
+        self._take_samples()
+        self.client(attacking=owner.attack is not None)
+
+    def _take_samples(self) -> None:
+        owner, settings = self.owner, self.settings
+        if self.file:
+            samples = self.file.fitted_to(self.dataset)[0]
         else:
             samples = training_shard(
                 self.dataset, settings, owner.client, owner.user, settings.withheld, settings.every_class
             )
         self.samples, self.site = samples.to(owner.device), None
-        if owner.data_file and owner.data_file.held_out is not None:
-            self.settings = covering(settings, len(samples.labels))
-            self.site = Site(settings, self.state, self.samples, owner.data_file.held_out, self.dataset.class_count)
-        self.metrics = metrics_of(settings.metrics, self.dataset)
+        if self.file and self.file.held_out is not None:
+            # A batch of a table's rows is small however many it has. One of pictures is not.
+            self.settings = settings if self.file.may_hold else covering(settings, len(samples.labels))
+            self.site = Site(settings, self.state, self.dataset, self.samples, self.file.held_out)
         self._clients: dict[bool, Client] = {}
-        seed_attack(owner.attack, settings.seed)
-        self.client(attacking=owner.attack is not None)
+        vars(self).pop("test_samples", None)
+
+    def refresh(self, round_number: int) -> None:
+        """Take in the samples that have come or gone, once in a round."""
+        if self.file and round_number != self._round and self.file.refresh(self.dataset):
+            self._take_samples()
+        self._round = round_number
 
     def client(self, *, attacking: bool) -> Client:
         if attacking not in self._clients:
@@ -75,8 +89,8 @@ class Session:
 
     @cached_property
     def test_samples(self) -> Samples:
-        if self.owner.data_file:
-            return self.owner.data_file.fitted_to(self.dataset)[1].to(self.owner.device)
+        if self.file:
+            return self.file.fitted_to(self.dataset)[1].to(self.owner.device)
         return test_shard(self.dataset, self.settings, self.owner.client, self.owner.user).to(self.owner.device)
 
     def hold_constants(self, wanted: str, received: bytes) -> None:

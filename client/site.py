@@ -1,4 +1,4 @@
-"""Training on a site's own table: which rows a round may use, and the correction for skewed classes."""
+"""Training on a site's own data: which rows a round may use, and the correction for skewed classes."""
 
 import logging
 import math
@@ -13,12 +13,14 @@ from hedgerow.client.client import Client
 from hedgerow.common import protocol
 from hedgerow.experiment.config import Training
 from hedgerow.models.state import ModelState, Values
-from hedgerow.tasks import Samples
+from hedgerow.tasks import Dataset, Samples
 
 log = logging.getLogger(__name__)
 
 # The site's class shares are mixed with this much of the predicted ones, so that a class that it lacks still counts.
 _SMOOTHING = 0.05
+# The predicted shares are measured on this many pictures, a few at a time.
+_MOST_PICTURES, _BATCH_VALUES = 256, 2**19
 
 
 def covering(settings: Training, rows: int) -> Training:
@@ -30,13 +32,16 @@ def covering(settings: Training, rows: int) -> Training:
 
 class Site:
     def __init__(
-        self, settings: Training, state: ModelState, samples: Samples, held_out: np.ndarray, classes: int
+        self, settings: Training, state: ModelState, dataset: Dataset, samples: Samples, held_out: np.ndarray
     ) -> None:
-        self.state, self.held_out, self.bias = state, held_out, None
-        if settings.skew_correction and classes > 1:
-            self.bias = _output_bias(state, samples.inputs[[0, -1]], classes)
-            self.trained_on = samples.take(np.flatnonzero(~held_out))
-            self.shares = self.trained_on.labels.bincount(minlength=classes) / len(self.trained_on.labels)
+        self.state, self.dataset, self.held_out, self.bias = state, dataset, held_out, None
+        if settings.skew_correction and (classes := dataset.class_count) > 1:
+            self.bias = _output_bias(state, dataset.prepare(samples.inputs[[0, -1]]), classes)
+            rows, size = np.flatnonzero(~held_out), math.prod(dataset.input_shape)
+            self.shares = samples.labels[rows].bincount(minlength=classes) / len(rows)
+            are_flat = len(dataset.input_shape) == 1
+            self.trained_on = samples.take(rows if are_flat else rows[:: len(rows) // _MOST_PICTURES + 1])
+            self._batch = 4096 if are_flat else max(_BATCH_VALUES // size, 1)
 
     def seat(self, client: Client, config: Mapping[str, Any]) -> None:
         rows = ~self.held_out if config.get(protocol.HOLD_OUT) else np.ones_like(self.held_out)
@@ -53,7 +58,8 @@ class Site:
         if self.bias is None:
             return values
         model, weights = self.state.load(values).eval(), values.weights.clone()
-        sums = [model(inputs.clone()).softmax(dim=1).sum(dim=0) for inputs in self.trained_on.inputs.split(4096)]
+        batches = map(self.dataset.prepare, self.trained_on.inputs.split(self._batch))
+        sums = [model(inputs.clone()).softmax(dim=1).sum(dim=0) for inputs in batches]
         predicted = (torch.stack(sums).sum(dim=0) / len(self.trained_on.labels)).clamp_min(1e-9)
         weights[self.bias] += ((1 - _SMOOTHING) * self.shares / predicted + _SMOOTHING).log()
         return values._replace(weights=weights)

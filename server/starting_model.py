@@ -20,7 +20,8 @@ from hedgerow.runs.model_file import require_intact
 from hedgerow.runs.records import CONFIG, DATA, MODEL, SCHEMA, START, read_notes
 from hedgerow.runs.run_directory import RunDirectory
 from hedgerow.server.seen_rows import SEEN_BEFORE, may_have_seen
-from hedgerow.tasks.tables.schema import Schema, read_schema
+from hedgerow.tasks.devices.schema import any_schema, read_any_schema
+from hedgerow.tasks.tables.schema import Schema
 from hedgerow.tasks.tables.spelling import key
 
 
@@ -101,8 +102,8 @@ def _fitted(given: Tensors, state: ModelState) -> dict[str, Tensor]:
 def _require_same_preparation(source: Path, directory: RunDirectory) -> None:
     """Weights of the right shape still mean nothing on features in another order or on another scale."""
     stored = source / SCHEMA if (source / SCHEMA).exists() else None
-    theirs = _preparation(read_notes(source), stored and read_schema(stored))
-    ours = _preparation(directory.notes, Schema.of(json.loads(directory.schema), SCHEMA) if directory.schema else None)
+    theirs = _preparation(read_notes(source), stored and read_any_schema(stored))
+    ours = _preparation(directory.notes, any_schema(json.loads(directory.schema), SCHEMA) if directory.schema else None)
     for part in (part for part in theirs if part in ours and not _same(theirs[part], ours[part])):
         advice = (
             f". To read a table as that run did, use schema={stored or source / DATA}" if theirs["features"] else ""
@@ -110,9 +111,9 @@ def _require_same_preparation(source: Path, directory: RunDirectory) -> None:
         raise InputError(f"cannot start from {source}: it prepared its data with other {part}{advice}")
 
 
-def _preparation(notes: dict[str, Any], schema: Schema | None) -> dict[str, Any]:
+def _preparation(notes: dict[str, Any], schema: object) -> dict[str, Any]:
     parts = {"features": [key(name) for name in notes.get("features", ())], "vocabulary": notes.get("vocabulary", [])}
-    if schema:
+    if isinstance(schema, Schema):
         label = schema.label
         classes, scaling, target = label.classes, schema.scaling, (label.shift or 0, label.scale or 1)
         fills = {"fill values": [str(column.fill) for column in schema.columns]}

@@ -24,7 +24,9 @@ def client(
         int | None, Option("--id", min=0, max=MAX_CLIENTS - 1, help="The id, for a server without credentials.")
     ] = None,
     insecure: Annotated[bool, Option("--insecure", help="Trust whoever listens at the address, with no TLS.")] = False,
-    data: Annotated[Path | None, Option(metavar="FILE", help="Train on this table or NPZ file; it stays here.")] = None,
+    data: Annotated[
+        Path | None, Option(metavar="PATH", help="Train on this table, picture folder or NPZ file; it stays here.")
+    ] = None,
     dataset: Annotated[str, Option(help="This host's copy of a server's own data set, such as a CSV file.")] = "",
     user: Annotated[str | None, Option(metavar="NAME", help="Be this user of a data set with natural clients.")] = None,
     plugins: Plugins = None,
@@ -61,7 +63,7 @@ def client(
     if client_id is None:
         raise InputError("pass --credential FILE, or --id N for a server without credentials")
     if schema and not data:
-        raise InputError("--schema describes this client's table; name that with --data FILE.csv")
+        raise InputError("--schema describes this client's data; name that with --data")
     if not (own or address.is_loopback or insecure):
         raise InputError(
             f"updates would travel to {address} unencrypted; pass --credential, or accept that with --insecure"

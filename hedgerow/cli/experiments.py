@@ -94,10 +94,10 @@ def server(
     plugins: Plugins = None,
     assignments: Assignments = None,
     schema: Annotated[
-        str | None, Option(metavar="FILE", help="From `hedgerow schema`: train on the clients' own tables.")
+        str | None, Option(metavar="FILE", help="From `hedgerow schema`: train on the clients' own data.")
     ] = None,
     trusted_data: Annotated[
-        str | None, Option(metavar="FILE", help="The server's own samples, for validated or fltrust: a table or NPZ.")
+        str | None, Option(metavar="FILE", help="The server's own samples, for validated or fltrust: a file or folder.")
     ] = None,
 ) -> None:
     """Serve a federation whose clients run `hedgerow client`."""

@@ -16,7 +16,7 @@ from .console import log, require_extra
 if TYPE_CHECKING:
     from hedgerow.study.prediction import Predictor
 
-RunArgument = Annotated[Path, Argument(metavar="RUN", help="The directory of a run on a table.")]
+RunArgument = Annotated[Path, Argument(metavar="RUN", help="The directory of a run.")]
 Model = Annotated[
     str | None, Option(metavar="MODULE:FUNCTION", help="The run's own model, if it has one. It is imported.")
 ]
@@ -26,27 +26,30 @@ _FORMULA = re.compile(r"[=@].|[-+].*[(|!]", re.DOTALL)
 
 
 def schema(
-    table: Annotated[str, Argument(metavar="FILE.csv:label=NAME", help="A table like those of the sites.")],
+    table: Annotated[
+        str, Argument(metavar="DATA", help="Data like the clients': FILE.csv:label=NAME, FOLDER or FILE.npz.")
+    ],
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Where to write the schema. The default prints it.")
     ] = None,
-    classes: Annotated[str, Option(metavar="A,B", help="Every class, if this table lacks some.")] = "",
-    check: Annotated[Path | None, Option(metavar="FILE", help="Check the table against this schema instead.")] = None,
+    classes: Annotated[str, Option(metavar="A,B", help="Every class, if this data lacks some.")] = "",
+    check: Annotated[Path | None, Option(metavar="FILE", help="Check the data against this schema instead.")] = None,
     force: Force = False,
 ) -> None:
-    """Describe a table without its rows: columns, categories, classes, scaling and fill values."""
-    from hedgerow.tasks.tables.inference import describe
-    from hedgerow.tasks.tables.options import options_of
-    from hedgerow.tasks.tables.schema import read_schema
-    from hedgerow.tasks.tables.sites import SiteTable
+    """Describe a table, a picture folder or arrays without any sample: inputs, classes and scaling."""
+    from hedgerow.tasks.tables.options import names_a_table, options_of
 
     if check:
         if out or classes:
             raise InputError("--check writes nothing, so it takes neither --out nor --classes")
-        SiteTable(table).samples(read_schema(check))
-        return
+        return _check(table, check)
+    names = [name.strip() for name in classes.split(",") if name.strip()]
+    if not names_a_table(table):
+        return _describe_samples(table, names, out, force)
+    from hedgerow.tasks.tables.inference import describe
+
     _require_apart(out, options_of(table, "table").path)
-    described = describe(options_of(table, "table"), [name.strip() for name in classes.split(",") if name.strip()])
+    described = describe(options_of(table, "table"), names)
     _write(out, described.text().encode(), force)
     label = described.label
     log.info(
@@ -57,22 +60,55 @@ def schema(
     )
 
 
+def _check(source: str, path: Path) -> None:
+    from hedgerow.tasks.on_device import open_data
+    from hedgerow.tasks.tables.options import names_a_table
+    from hedgerow.tasks.tables.schema import read_schema
+    from hedgerow.tasks.tables.sites import SiteTable
+
+    if names_a_table(source):
+        SiteTable(source).samples(read_schema(path))
+    else:
+        open_data(source, path)
+
+
+def _describe_samples(source: str, classes: list[str], out: Path | None, force: bool) -> None:
+    from hedgerow.tasks.devices.inference import infer_schema
+    from hedgerow.tasks.sample_files import split_options
+
+    path = split_options(source)[0]
+    if not (path.is_dir() or path.suffix.lower() == ".npz"):
+        raise InputError(f"{source} is not a table, a folder of pictures or an NPZ file")
+    _require_apart(out, str(path))
+    described = infer_schema(source, classes)
+    _write(out, described.text().encode(), force)
+    log.info(
+        "%s %s of shape %s, to predict %s. It reveals %s: read it before you share it.%s",
+        *(f"{out} describes" if out else "This describes", described.kind, " x ".join(map(str, described.shape))),
+        f"one of {len(described.classes)} classes" if described.classes else "a quantity",
+        "the classes' names" if described.kind == "pictures" else "the classes and the values' means and spreads",
+        " If other devices have more classes, add them to its list." if described.classes else "",
+    )
+
+
 def predict(
     run: RunArgument,
-    table: Annotated[str, Argument(metavar="FILE.csv", help="The rows. They need no label.")],
+    table: Annotated[str, Argument(metavar="DATA", help="A table, a picture or a folder of them, or an NPZ file.")],
     out: Annotated[Path | None, Option(metavar="FILE.csv", help="Where to write. The default prints.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="COLUMN", help="Copy this column, such as an id.")] = None,
     model: Model = None,
     force: Force = False,
 ) -> None:
-    """Write a prediction for each row of a table, in order, with each class's probability."""
-    from hedgerow.tasks.tables.options import options_of
+    """Write a prediction for each row, picture or sample, in order, with each class's probability."""
+    from hedgerow.tasks.tables.options import names_a_table, options_of
 
-    _require_apart(out, options_of(table).path)
+    _require_apart(out, options_of(table).path if names_a_table(table) else table)
     if out and out.suffix.lower() in (".xlsx", ".parquet"):
         raise InputError("predictions are written as CSV; give --out a name that ends in .csv")
     result = _predictor(run, model).of_file(table, keep or [])
-    result = result.map(_as_text).rename(columns=_as_text)
+    for name in result.select_dtypes(exclude="number"):
+        result[name] = result[name].map({text: _as_text(text) for text in result[name].unique()})
+    result = result.rename(columns=_as_text)
     separator = "\t" if out and out.suffix.lower() == ".tsv" else ","
     _write(out, result.to_csv(index=False, sep=separator).encode(), force)
     if out:
@@ -85,7 +121,7 @@ def export(
     model: Model = None,
     force: Force = False,
 ) -> None:
-    """Write a run's model and its preparation as one ONNX file, with an input for each column."""
+    """Write a run's model and its preparation as one ONNX file, which takes raw columns, pictures or arrays."""
     require_extra("onnx", "onnx", "onnxscript")
     if out.suffix.lower() != ".onnx":
         raise InputError("give --out a name that ends in .onnx")
@@ -97,14 +133,16 @@ def export(
 
 def sites_dataset(source: str) -> str:
     """The data set for `hedgerow server --schema FILE`, or FILE:hidden=N."""
+    from hedgerow.tasks.devices.dataset import devices_spec
+    from hedgerow.tasks.devices.schema import SampleSchema, read_any_schema
     from hedgerow.tasks.tables.options import names_a_table
-    from hedgerow.tasks.tables.schema import read_schema
     from hedgerow.tasks.tables.sites import sites_spec
 
     path, parameters = found.groups() if (found := re.fullmatch(r"(.+):(\w+=.*)", source)) else (source, "")
-    if names_a_table(path):
+    if names_a_table(path) or Path(path).is_dir() or path.lower().endswith(".npz"):
         raise InputError(f"--schema takes the file that `hedgerow schema {source} --out FILE` writes")
-    return sites_spec(read_schema(Path(path)), parameters)
+    found = read_any_schema(Path(path))
+    return devices_spec(found, parameters) if isinstance(found, SampleSchema) else sites_spec(found, parameters)
 
 
 def _predictor(run: Path, model: str | None) -> "Predictor":

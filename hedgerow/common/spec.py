@@ -76,7 +76,7 @@ def import_folder(package: str) -> None:
 def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
     """Split `name:key=value,key=value` into the name and its parameters."""
     # A schema travels inside its spec, and has a limit of its own.
-    if len(spec) > MAX_SPEC_LENGTH and not spec.startswith("sites:"):
+    if len(spec) > MAX_SPEC_LENGTH and not spec.startswith(("sites:", "devices:")):
         raise InputError(
             f"{excerpt(spec, 40)}... is longer than the limit of {MAX_SPEC_LENGTH:,} characters for a spec"
         )

@@ -7,7 +7,7 @@ from typing import Any
 from hedgerow.common.spec import with_name_key
 
 NATURAL = "natural"
-SITES = "sites"
+SITES, DEVICES = "sites", "devices"
 OWN_DATA = ("csv", "npz", "images", "torch")
 _BENCHMARKS = ("digits", "mnist", "cifar10", "cifar100", "torchvision")
 
@@ -36,7 +36,7 @@ _BY_ALGORITHM: dict[str, dict[str, Any]] = {
 def dataset_spec(text: str) -> str:
     """A bare path as its spec. Paths and factories keep their letter case."""
     name, _, parameters = text.partition(":")
-    if name.strip().lower() in (*OWN_DATA, SITES):
+    if name.strip().lower() in (*OWN_DATA, SITES, DEVICES):
         return name.strip().lower() + text[len(name) :]
     if file := re.fullmatch(r"(.+\.(csv|tsv|txt|parquet|xlsx|npz))(?::(.*))?", text, re.IGNORECASE):
         path, kind, parameters = file[1], "npz" if file[2].lower() == "npz" else "csv", file[3]
@@ -47,9 +47,26 @@ def dataset_spec(text: str) -> str:
     return f"{kind}:path={path}" + (f",{parameters}" if parameters else "")
 
 
+def _falling(given: Mapping[str, Any], rounds: int) -> list[int]:
+    """When the rate falls, so that the rule's noise dies down. `rounds` is the default."""
+    rounds = int(text) if re.fullmatch(r"\d{1,8}", text := str(given.get("rounds")).strip()) else rounds
+    return sorted({rounds * tenths // 10 for tenths in (5, 7, 9)} - {0})
+
+
+def _for_devices(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Tuned on four devices that each lack classes. The limit on a step makes one rate suit features of any size."""
+    return {
+        "evaluation": "clients",
+        "weighted": True,
+        "rounds": 30,
+        "local_steps": 20,
+        "gradient_limit": 1,
+        "decay_after": _falling(given, 30),
+    }
+
+
 def _for_sites(given: Mapping[str, Any], classifies: bool) -> dict[str, Any]:
-    """Tuned on a few sites with skewed classes. The rate falls so that the rule's noise dies down."""
-    rounds = int(text) if re.fullmatch(r"\d{1,8}", text := str(given.get("rounds")).strip()) else 100
+    """Tuned on a few sites with skewed classes."""
     tuned = classifies and given.get("model", "reference") == "reference"
     return {
         "evaluation": "clients",
@@ -58,7 +75,7 @@ def _for_sites(given: Mapping[str, Any], classifies: bool) -> dict[str, Any]:
         "learning_rate": 0.5 if tuned else 0.1,
         # Squared error has no bound on its gradient, and correlated columns would make it diverge.
         "gradient_limit": 0 if classifies else 1,
-        "decay_after": sorted({rounds * tenths // 10 for tenths in (5, 7, 9)} - {0}),
+        "decay_after": _falling(given, 100),
     }
 
 
@@ -67,6 +84,7 @@ def defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
     has_clients = name in OWN_DATA and re.search(r"(^|,)\s*client\s*=", parameters)
     defaults = _BY_DATASET.get(name.strip(), _EVERY_USER if has_clients else {})
     defaults = _for_sites(given, '"classes":' in parameters) if name == SITES else defaults
+    defaults = _for_devices(given) if name == DEVICES else defaults
     partition = str(given.get("partition", defaults.get("partition"))).strip().lower()
     defaults = defaults | {"clients": 0 if partition == NATURAL else 20}
     if name.strip() not in (*_BENCHMARKS, *_BY_DATASET, "") and "byzantine" not in given:

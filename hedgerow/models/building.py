@@ -16,6 +16,7 @@ from hedgerow.common.spec import with_name_key
 from hedgerow.common.user_code import resolve
 
 from .calling import PlainOutputs, SplitInputs, fits, is_plain, logits_in, outputs_hook
+from .frozen import freeze_statistics
 from .task import Task
 from .torchvision_models import MODELS
 
@@ -49,6 +50,8 @@ def build(name: str, task: Task, seed: int) -> Built:
         try:
             if isinstance(factory, nn.Module) or not isinstance(model := factory(), nn.Module):
                 raise InputError(f"model {name} must be a function that returns an nn.Module")
+            if task.freezes_statistics:
+                freeze_statistics(model)
             built = _fitted(name, model.cpu().eval(), task)
         except Exception as error:  # The user's own code can raise anything.
             if isinstance(error, InputError) or is_out_of_memory(error):

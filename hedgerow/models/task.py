@@ -32,6 +32,8 @@ class Task(Component):
 
     reads_as_released = False
     """The run has `data_version = 1`: Hedgerow 0.2.0 or earlier began it, and it must find the samples that it had."""
+    freezes_statistics = False
+    """A pretrained batch norm whose weights are frozen keeps its statistics too."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""A run on a table as one ONNX file that takes the table's own columns."""
+"""A run as one ONNX file that takes raw samples: a table's own columns, pictures or arrays."""
 
 import logging
 import warnings
@@ -11,14 +11,15 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from hedgerow.common.errors import InputError, excerpt
+from hedgerow.tasks.sample_files import class_names
 from hedgerow.tasks.tables.schema import Category, Schema, width
 
-from .prediction import PREDICTION, Predictor
+from .prediction import Predictor
+from .sample_export import OWN, PreparedSamples, example_of, sample_input
+from .sample_prediction import PREDICTION
 
 _OPSET, _ML_OPSET = 18, 2
 _UNKNOWN = -1
-# The graph's own values start with this, to keep clear of the columns' names.
-_OWN = "hedgerow/"
 
 
 class _Prepared(nn.Module):
@@ -48,40 +49,58 @@ class _Prepared(nn.Module):
 
 
 def to_onnx(predictor: Predictor) -> bytes:
+    if not predictor.is_tabular:
+        task = predictor.task
+        exported = _export(PreparedSamples(predictor.network(), task).eval(), example_of(task))
+        taken, nodes = sample_input(task, exported.graph.input[0])
+        return _finished(exported, [taken], nodes, class_names(task), task.schema_text())
     schema = predictor.schema()
     classes = schema.label.classes
     outputs = [PREDICTION, "probabilities"] if classes else [PREDICTION]
     for name in {column.name for column in schema.columns}.intersection(outputs):
         raise InputError(f"the column {name!r} has the name of one of the ONNX model's outputs")
-    exported = _export(_Prepared(predictor.model(schema), schema).eval(), len(schema.columns))
-    graph = exported.graph
-    nodes, inputs = [], []
+    example = torch.zeros(2, len(schema.columns), dtype=torch.float64)
+    exported = _export(_Prepared(predictor.model(schema), schema).eval(), example)
+    nodes, inputs = [helper.make_node("Constant", [], [f"{OWN}axis"], value_ints=[1])], []
     for number, column in enumerate(schema.columns):
         value = column.name
         inputs.append(_rows(value, TensorProto.STRING if column.type == "category" else TensorProto.DOUBLE))
         if column.type == "category":
-            nodes.append(_encoder(column, f"{_OWN}place{number}"))
+            nodes.append(_encoder(column, f"{OWN}place{number}"))
             nodes.append(
-                helper.make_node("Cast", nodes[-1].output, [value := f"{_OWN}code{number}"], to=TensorProto.DOUBLE)
+                helper.make_node("Cast", nodes[-1].output, [value := f"{OWN}code{number}"], to=TensorProto.DOUBLE)
             )
-        nodes.append(helper.make_node("Unsqueeze", [value, f"{_OWN}axis"], [f"{_OWN}column{number}"]))
-    joined = [f"{_OWN}column{number}" for number in range(len(inputs))]
-    nodes += [helper.make_node("Concat", joined, [graph.input[0].name], axis=1), *graph.node]
-    nodes.append(helper.make_node("Identity", [graph.output[0].name], outputs[-1:]))
-    constants = [*graph.initializer, helper.make_tensor(f"{_OWN}axis", TensorProto.INT64, [1], [1])]
+        nodes.append(helper.make_node("Unsqueeze", [value, f"{OWN}axis"], [f"{OWN}column{number}"]))
+    joined = [f"{OWN}column{number}" for number in range(len(inputs))]
+    nodes.append(helper.make_node("Concat", joined, [exported.graph.input[0].name], axis=1))
+    return _finished(exported, inputs, nodes, classes, schema.text())
+
+
+def _finished(
+    exported: onnx.ModelProto,
+    inputs: list[onnx.ValueInfoProto],
+    preparation: list[onnx.NodeProto],
+    classes: list[str] | None,
+    schema: str | None,
+) -> bytes:
+    """With the nodes that make the exported model's input before it, and the naming of its best class after it."""
+    graph, outputs = exported.graph, [PREDICTION, "probabilities"] if classes else [PREDICTION]
+    nodes = [*preparation, *graph.node, helper.make_node("Identity", [graph.output[0].name], outputs[-1:])]
+    constants = [*graph.initializer]
     results = [_rows(PREDICTION, TensorProto.STRING if classes else TensorProto.DOUBLE)]
     if classes:
-        constants.append(numpy_helper.from_array(np.array(classes, object), f"{_OWN}classes"))
-        nodes.append(helper.make_node("ArgMax", outputs[-1:], [f"{_OWN}best"], axis=1, keepdims=0))
-        nodes.append(helper.make_node("Gather", [f"{_OWN}classes", f"{_OWN}best"], [PREDICTION]))
+        constants.append(numpy_helper.from_array(np.array(classes, object), f"{OWN}classes"))
+        nodes.append(helper.make_node("ArgMax", outputs[-1:], [f"{OWN}best"], axis=1, keepdims=0))
+        nodes.append(helper.make_node("Gather", [f"{OWN}classes", f"{OWN}best"], [PREDICTION]))
         results.append(_rows(outputs[-1], TensorProto.FLOAT, len(classes)))
     graph.CopyFrom(helper.make_graph(nodes, "hedgerow", inputs, results, constants))
-    exported.opset_import.append(helper.make_opsetid("ai.onnx.ml", _ML_OPSET))
-    helper.set_model_props(exported, {"schema": schema.text()})
+    if any(node.domain == "ai.onnx.ml" for node in preparation):
+        exported.opset_import.append(helper.make_opsetid("ai.onnx.ml", _ML_OPSET))
+    helper.set_model_props(exported, {"schema": schema} if schema else {})
     return exported.SerializeToString()
 
 
-def _export(module: nn.Module, columns: int) -> onnx.ModelProto:
+def _export(module: nn.Module, example: Tensor) -> onnx.ModelProto:
     chatter = logging.getLogger("torch.onnx")
     level, chatter.level = chatter.level, logging.ERROR
     try:
@@ -89,7 +108,7 @@ def _export(module: nn.Module, columns: int) -> onnx.ModelProto:
             warnings.simplefilter("ignore")
             program: Any = torch.onnx.export(
                 module,
-                (torch.zeros(2, columns, dtype=torch.float64),),
+                (example,),
                 dynamo=True,
                 dynamic_shapes=({0: torch.export.Dim("rows")},),
                 opset_version=_OPSET,
@@ -102,7 +121,7 @@ def _export(module: nn.Module, columns: int) -> onnx.ModelProto:
     for node in (exported := program.model_proto).graph.node:
         # Stack traces, with the paths of this machine.
         del node.metadata_props[:]
-    return onnx.compose.add_prefix(exported, _OWN + "model/")
+    return onnx.compose.add_prefix(exported, OWN + "model/")
 
 
 def _rows(name: str, kind: int, *shape: int) -> onnx.ValueInfoProto:

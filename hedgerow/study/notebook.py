@@ -76,8 +76,10 @@ class Run:
         """The trained model's tensors, for PyTorch's `load_state_dict`. A damaged file is refused."""
         return read_model(self.directory)
 
-    def predict(self, table: "DataFrame | str | os.PathLike[str]", *, model: Any = None, **options: Any) -> "DataFrame":
+    def predict(self, table: Any, *, model: Any = None, **options: Any) -> "DataFrame":
         """For each row of a table, a `prediction` and a `probability_CLASS` for each class.
+
+        A run on pictures or arrays takes a folder, a picture, an NPZ file or a NumPy array in place of the table.
 
         A loaded run that has a model of its own needs `model`: the module, a function that returns it, or that
         function's name as `module:function`. No code is imported just because the run's files name it.

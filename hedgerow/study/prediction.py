@@ -1,9 +1,10 @@
-"""Predictions from a run on a table, with exactly the preparation that it was trained with."""
+"""Predictions from a run, with exactly the preparation that it was trained with."""
 
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,25 @@ from torch import nn
 from hedgerow.common.errors import InputError, excerpt, unknown
 from hedgerow.common.user_code import resolve
 from hedgerow.experiment.shares import dataset_of
-from hedgerow.models.building import REFERENCE_MODEL
+from hedgerow.models.building import REFERENCE_MODEL, build_model
 from hedgerow.models.calling import PlainOutputs, outputs_hook
 from hedgerow.runs.model_file import read_model
 from hedgerow.runs.provenance import read_stages
 from hedgerow.runs.records import DATA, MODEL, SCHEMA, read_config, read_notes
-from hedgerow.tasks import DATASETS, Dataset
-from hedgerow.tasks.own import Table
+from hedgerow.tasks import DATASETS, Dataset, Digits, OnDevice, Sites
+from hedgerow.tasks.devices.dataset import Devices
+from hedgerow.tasks.own import NPZ, Images, Table
+from hedgerow.tasks.own.arrays import read_npz
+from hedgerow.tasks.sample_files import class_names
 from hedgerow.tasks.tables import preparation, stored
 from hedgerow.tasks.tables.file import TableFile
-from hedgerow.tasks.tables.options import USUAL_LABELS, FileOptions, options_of
-from hedgerow.tasks.tables.schema import Schema, read_schema
+from hedgerow.tasks.tables.options import USUAL_LABELS, FileOptions, names_a_table, options_of
+from hedgerow.tasks.tables.schema import MAX_SCHEMA_BYTES, Schema, read_schema
 from hedgerow.tasks.tables.spelling import fold, key, loose, whole_number
+from hedgerow.tasks.tables.text import read_text
 
-PREDICTION = "prediction"
+from .sample_prediction import PREDICTION, of_arrays, of_pictures, with_probabilities
+
 _BATCH = 4096
 _NAMING = "with --model MODULE:FUNCTION or as Run.predict(model=...)"
 
@@ -43,19 +49,52 @@ class Predictor:
     def __init__(self, run: Path, model: nn.Module | Callable[[], nn.Module] | str | None = None) -> None:
         self.run, self.config, self.notes, self._model = run, read_config(run), read_notes(run), model
         kind = DATASETS.get(name := self.config.dataset.partition(":")[0], Dataset)
-        if not (kind is Table or kind.is_schema):
+        self.is_tabular = kind in (Table, Sites)
+        is_public_pictures = kind.stores_pixels and not kind.is_private
+        if not (self.is_tabular or is_public_pictures or kind in (Devices, OnDevice, NPZ, Images, Digits)):
             raise InputError(
-                f"{run} was trained on {excerpt(name, 40)}, and only a run on a table can predict from one"
+                f"{run} was trained on {excerpt(name, 40)}, and only a run on a table, pictures or an NPZ file can "
+                "predict. For any other, load `Run.state_dict()` into your model"
             )
         if self.config.algorithm in ("local", "mocha"):
             raise InputError(f"{self.config.algorithm} trains a model for each client, so {run} has no one model")
-        if not (self.notes and (run / MODEL).exists()):
-            raise InputError(f"{run} has no {MODEL if self.notes else DATA} yet")
+        if (lacks_notes := self.is_tabular and not self.notes) or not (run / MODEL).exists():
+            raise InputError(f"{run} has no {DATA if lacks_notes else MODEL} yet")
         self.dataset: Any = dataset_of(self.config)
+        if not self.is_tabular:
+            return
         self.kept = read_schema(run / SCHEMA) if (run / SCHEMA).exists() or kind.is_schema else None
         listed = kind is Table and str(self.dataset.schema).endswith(DATA)
         if not (self.kept or listed) and any(stage.hedgerow != "0.1.0" for stage in read_stages(run)[:1]):
             raise InputError(f"{run} has lost its {SCHEMA}")
+
+    @cached_property
+    def task(self) -> Dataset:
+        """Prepares samples as the run did, with no need of its data."""
+        if self.is_tabular:
+            task = Sites(hidden=min(self.dataset.hidden, 1024), schema=self.schema().text())
+        elif not isinstance(self.dataset, NPZ | Images):
+            return self.dataset
+        elif (self.run / SCHEMA).exists():
+            task = Devices(hidden=self.dataset.hidden, schema=read_text(self.run / SCHEMA, MAX_SCHEMA_BYTES))
+        elif self.dataset.notes() == self.notes:
+            # Up to 0.2.0, only the data itself told the samples' shape.
+            return self.dataset
+        else:
+            raise InputError(f"{self.run} has no {SCHEMA}, and {self.dataset.origin} has changed since it was trained")
+        task.reads_as_released = self.dataset.reads_as_released
+        return task
+
+    def network(self) -> nn.Module:
+        """The trained model. It takes what `task` prepares, and returns logits."""
+        if self.is_tabular:
+            return self.model(self.schema())
+        task, name = self.task, self.config.model
+        # Neither runs any code of the run's choosing.
+        if self._model in (None, name) and name.partition(":")[0] in (REFERENCE_MODEL, "torchvision"):
+            return self._loaded(lambda: build_model(name, task, 0))
+        model = self._loaded(lambda: self._new_model(task.model))
+        return _returning_logits(model, task.batch(task.blank(2))[0], len(class_names(task)))
 
     def schema(self, table: TableFile | None = None) -> Schema:
         """A run that kept no schema kept its texts in lower case. Its training table, or this one, spells them."""
@@ -74,24 +113,26 @@ class Predictor:
         return Schema.of(values, self.run / DATA)
 
     def model(self, schema: Schema) -> nn.Module:
+        model = self._loaded(lambda: self._new_model(lambda: schema.describe().model(self.dataset.hidden)))
+        return _returning_logits(model, torch.zeros(2, len(schema.features)), len(schema.label.classes or ()))
+
+    def _loaded(self, new_model: Callable[[], nn.Module]) -> nn.Module:
         state = read_model(self.run)
         with torch.random.fork_rng(devices=[]):
-            model = self._new_model(schema)
+            model = new_model()
         try:
             model.float().load_state_dict(state)
         except RuntimeError as error:
             raise InputError(f"{self.run / MODEL} does not fit the model: {excerpt(error, 300)}") from error
-        model, classes, blank = model.cpu().eval(), schema.label.classes, torch.zeros(2, len(schema.features))
-        model.register_forward_hook(outputs_hook(model, blank, (len(classes),)) if classes else PlainOutputs((1,)))
-        return model
+        return model.cpu().eval()
 
-    def _new_model(self, schema: Schema) -> nn.Module:
+    def _new_model(self, reference: Callable[[], nn.Module]) -> nn.Module:
         if isinstance(self._model, nn.Module):
             return copy.deepcopy(self._model)
         if self._model is not None and self._model != REFERENCE_MODEL:
             return _built(self._model)
         if self.config.model == REFERENCE_MODEL:
-            return schema.describe().model(self.dataset.hidden)
+            return reference()
         if self.config.model.endswith(":given.model"):
             raise InputError(f"the model of {self.run} was a Python object; pass it again, {_NAMING}")
         raise InputError(
@@ -101,6 +142,8 @@ class Predictor:
 
     def of_file(self, source: str | Path, keep: Sequence[str] = (), **given: Any) -> DataFrame:
         """Every cell as text or a number. The `keep` columns are copied to the front."""
+        if not self.is_tabular:
+            return self._of_samples(Path(source).expanduser(), [*keep, *given])
         options = self._with(options_of(source), given)
         if self.kept:
             table = TableFile.read(options, schema=self.kept, empty_rows=True)
@@ -113,7 +156,20 @@ class Predictor:
             raise InputError(f"cannot keep the column {name!r}, since the predictions have one of that name")
         return pandas.concat([DataFrame(kept, index=result.index), result], axis=1)
 
-    def of_frame(self, frame: DataFrame, **options: Any) -> DataFrame:
+    def _of_samples(self, source: Path, options: Sequence[str]) -> DataFrame:
+        if names_a_table(source) or options:
+            raise InputError(f"{self.run} was not trained on a table; give it pictures or an NPZ file, with no options")
+        if not source.exists():
+            raise InputError(f"cannot read {source}: no such file or folder")
+        if source.suffix.lower() == ".npz" and not source.is_dir():
+            return of_arrays(read_npz(source), source, self.task, self.network())
+        return of_pictures(source, self.task, self.network())
+
+    def of_frame(self, frame: DataFrame | np.ndarray, **options: Any) -> DataFrame:
+        if not self.is_tabular:
+            if not isinstance(frame, np.ndarray) or options:
+                raise InputError(f"{self.run} was not trained on a table; give it an array or a path, with no options")
+            return of_arrays({"x": frame}, Path("the array"), self.task, self.network())
         if not isinstance(frame, DataFrame):
             raise InputError(f"predict takes a DataFrame or the name of a file, not a {type(frame).__name__}")
         table = TableFile.of_frame(frame, self._with(FileOptions(path="the DataFrame"), options), self.kept)
@@ -139,10 +195,12 @@ class Predictor:
         if not label.classes:
             quantities = outputs[:, 0].numpy() * (label.scale or 1) + (label.shift or 0)
             return DataFrame({PREDICTION: quantities})
-        classes = _as_pandas_reads(label.classes) if typed else np.array(label.classes, object)
-        shares = DataFrame(outputs.softmax(dim=1).numpy(), columns=[f"probability_{text}" for text in label.classes])
-        shares.insert(0, PREDICTION, classes[outputs.argmax(dim=1).numpy()])
-        return shares
+        return with_probabilities(outputs, label.classes, _as_pandas_reads(label.classes) if typed else None)
+
+
+def _returning_logits(model: nn.Module, blank: torch.Tensor, classes: int) -> nn.Module:
+    model.register_forward_hook(outputs_hook(model, blank, (classes,)) if classes else PlainOutputs((1,)))
+    return model
 
 
 def _built(factory: Callable[[], nn.Module] | str) -> nn.Module:

@@ -34,12 +34,22 @@ class ClientFile:
 
     path: Path
     needs_schema: ClassVar[bool] = False
+    may_hold: ClassVar[tuple[str, ...]] = ()
+    """The kinds of sample, "pictures" or "arrays", whose schema it can be read by."""
     held_out: np.ndarray | None = None
     """Which of its training samples it is scored on, if the server decides when those may be trained on."""
 
     def fitted_to(self, dataset: "Dataset") -> tuple[Samples, Samples]:
         """The training and test samples. Errors may reach the server, so they hold no sample and no path."""
         raise NotImplementedError
+
+    def reader_for(self, dataset: "Dataset") -> "ClientFile":
+        """Itself, unless this data set has the file read in another way."""
+        return self
+
+    def refresh(self, dataset: "Dataset") -> bool:
+        """Take in what has changed on disk. Returns whether `fitted_to` now gives other samples."""
+        return False
 
 
 class Dataset(Task):
@@ -75,7 +85,8 @@ class Dataset(Task):
     def check_file(self, file: ClientFile | None) -> None:
         """Refuse a client's file of the wrong kind, or the lack of one."""
         if file and file.needs_schema:
-            raise UnfitError("this client has a table, so the server needs --schema FILE, from `hedgerow schema`")
+            held = "pictures or arrays" if file.may_hold else "a table"
+            raise UnfitError(f"this client has {held}, so the server needs --schema FILE, from `hedgerow schema`")
 
     def samples_of(self, inputs: np.ndarray, labels: np.ndarray) -> Samples:
         """Samples from elsewhere, in `input_shape`, as this data set stores its own. Errors quote none of them."""
@@ -98,7 +109,7 @@ class Dataset(Task):
         return ""
 
     def schema_text(self) -> str | None:
-        """For a table, the schema that a run keeps, so that it can predict."""
+        """The schema that a run keeps, so that it can predict."""
         return None
 
 

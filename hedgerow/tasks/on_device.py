@@ -10,15 +10,17 @@ from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
 
 from .dataset import DATASETS, ClientFile, Dataset, Described, Samples, Split
-from .description import Description, one_label_each
-from .own.arrays import people_array, read_npz
+from .description import Description
+from .devices.dataset import Devices
+from .devices.files import DeviceArrays, DeviceFolder
+from .devices.schema import SampleSchema, read_any_schema
+from .own.arrays import labelled_arrays, people_array, read_npz, suffixes_of
 from .own.splitting import first_groups, groups_of
 from .own.windows import split_in_time
+from .sample_files import fitted_arrays, read_samples, split_options
 from .tables.options import names_a_table
-from .tables.schema import read_schema
+from .tables.schema import Schema
 from .tables.sites import Sites, SiteTable
-
-Arrays = tuple[np.ndarray, np.ndarray]
 
 
 @DATASETS.register("on-device")
@@ -45,37 +47,27 @@ class DataFile(ClientFile):
     """An NPZ file with arrays x and y. Without x_test and y_test, a fixed fifth of it is held out."""
 
     def __init__(self, path: Path, *, holds_out: bool = True) -> None:
-        self.path = path
-        arrays = read_npz(path)
-        self.sides = [self._checked(arrays, "x", "y")]
-        if arrays.keys() & {"x_test", "y_test"}:
-            self.sides.append(self._checked(arrays, "x_test", "y_test"))
-        self.splits = holds_out and len(self.sides) == 1
+        self.path, self._holds_out, self._by_schema = path, holds_out, DeviceArrays(path)
+        self._load()
+
+    def _load(self) -> None:
+        arrays = read_npz(self.path)
+        self.sides = [labelled_arrays(arrays, self.path, suffix) for suffix in suffixes_of(arrays)]
+        self.splits = self._holds_out and len(self.sides) == 1
         self.people = arrays[name] if (name := people_array(arrays)) else None
         if self.splits and len(arrays["x"]) < 5:
-            raise InputError(f"{path} needs five samples to hold one out, or arrays x_test and y_test")
+            raise InputError(f"{self.path} needs five samples to hold one out, or arrays x_test and y_test")
 
-    def _checked(self, arrays: dict[str, np.ndarray], inputs_name: str, labels_name: str) -> Arrays:
-        for name in (inputs_name, labels_name):
-            if name not in arrays:
-                raise InputError(f"{self.path} has no array {name}; it holds {', '.join(arrays) or 'nothing'}")
-            is_text = name == labels_name and arrays[name].dtype.kind == "U"
-            if not is_text and (arrays[name].dtype.kind not in "fiub" or not np.isfinite(arrays[name]).all()):
-                raise InputError(f"{self.path}: {name} must hold finite numbers")
-        inputs, labels = arrays[inputs_name], arrays[labels_name]
-        # A single row of labels is a list of them.
-        labels = labels.ravel() if labels.size == len(np.atleast_1d(inputs)) else one_label_each(labels, self.path)
-        if inputs.ndim < 2 or len(inputs) != len(labels) or not len(labels):
-            raise InputError(f"{self.path}: {inputs_name} must have a row for each of {len(labels)} labels")
-        return inputs, labels
+    def reader_for(self, dataset: Dataset) -> ClientFile:
+        if isinstance(dataset, Devices):
+            self.sides = []
+            return self._by_schema
+        if not self.sides:
+            self._load()
+        return self
 
     def fitted_to(self, dataset: Dataset) -> tuple[Samples, Samples]:
-        fitted = []
-        for inputs, labels in self.sides:
-            shape = tuple(inputs.shape[1:])
-            if (int(np.prod(shape)),) != dataset.input_shape and shape not in _spellings(dataset.input_shape):
-                raise InputError(f"the data file has samples of shape {shape}, not {dataset.input_shape}")
-            fitted.append(dataset.samples_of(inputs.reshape(-1, *dataset.input_shape), labels))
+        fitted = [fitted_arrays(inputs, labels, dataset) for inputs, labels in self.sides]
         if not self.splits:
             return fitted[0], fitted[-1]
         order = stream(0, Purpose.PARTITION).permutation(len(fitted[0].labels))
@@ -92,23 +84,28 @@ class DataFile(ClientFile):
 
 
 def open_data(source: str | Path, schema: Path | None = None) -> ClientFile:
-    """A client's own file. Opening a table without a `schema` reads no cell."""
+    """A client's own file or folder. Opening a table or a folder without a `schema` reads no sample."""
+    agreed = schema and read_any_schema(schema)
     if names_a_table(source):
-        return SiteTable(source, schema and read_schema(schema))
-    if schema:
+        if isinstance(agreed, SampleSchema):
+            raise InputError(f"--schema describes {agreed.kind}, and {source} is a table")
+        return SiteTable(source, agreed)
+    if isinstance(agreed, Schema):
         raise InputError(f"--schema describes a table, and {source} is not one")
-    return DataFile(Path(source))
+    path, options = split_options(source, ["person"])
+    if options.get("person", "none") != "none":
+        raise InputError("the only option of a folder or an NPZ file is person=none")
+    if path.is_dir() or agreed or options:
+        return (DeviceFolder if path.is_dir() else DeviceArrays)(path, agreed, finds_people=not options)
+    if not path.exists():
+        raise InputError(f"cannot read {path}: no such file or folder")
+    return DataFile(path)
 
 
 def every_sample(source: str, dataset: Dataset) -> Samples:
-    """Those in a file of the server's own, so errors may quote it."""
+    """Those in a file or folder of the server's own, so errors may quote it."""
     if names_a_table(source) != isinstance(dataset, Sites):
         raise InputError("it must be a table under --schema, and otherwise an NPZ file with arrays x and y")
     if isinstance(dataset, Sites):
         return SiteTable(source).samples(dataset.parsed, dataset.reads_as_released)
-    return DataFile(Path(source).expanduser(), holds_out=False).fitted_to(dataset)[0]
-
-
-def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Shapes that hold the same values in the same order. Channels last is not among them."""
-    return [shape, (1, *shape), (int(np.prod(shape)),)]
+    return read_samples(source, dataset).samples

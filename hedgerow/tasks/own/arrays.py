@@ -1,13 +1,16 @@
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hedgerow.common.errors import InputError
 from hedgerow.tasks.dataset import DATASETS
-from hedgerow.tasks.description import MAX_BYTES
+from hedgerow.tasks.description import MAX_BYTES, one_label_each
+from hedgerow.tasks.devices.schema import SampleSchema
 
 from .dataset import NOBODY, Contents, OwnDataset
 from .splitting import names_people
@@ -23,6 +26,34 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             return {name.lower().removesuffix("_train"): np.asarray(file[name]) for name in file.files}
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {path} as an NPZ file: {error}") from error
+
+
+def suffixes_of(arrays: Mapping[str, np.ndarray]) -> list[str]:
+    return ["", "_test"] if arrays.keys() & {"x_test", "y_test"} else [""]
+
+
+def labelled_arrays(
+    arrays: Mapping[str, np.ndarray], path: Path, suffix: str = "", needs_labels: bool = True
+) -> tuple[np.ndarray, Any]:
+    """x and y, or x_test and y_test, with one label for each sample. Labels that are not needed are None."""
+    names = [name + suffix for name in "xy"[: 1 + needs_labels]]
+    for name in names:
+        if name not in arrays:
+            raise InputError(f"{path} has no array {name}; it holds {', '.join(arrays) or 'nothing'}")
+        is_text = name != names[0] and arrays[name].dtype.kind == "U"
+        if not is_text and (arrays[name].dtype.kind not in "fiub" or not np.isfinite(arrays[name]).all()):
+            raise InputError(f"{path}: {name} must hold finite numbers")
+    inputs = arrays[names[0]]
+    if not needs_labels:
+        if inputs.ndim < 2 or not inputs.size:
+            raise InputError(f"{path}: {names[0]} must have a row for each sample")
+        return inputs, None
+    labels = arrays[names[1]]
+    # A single row of labels is a list of them.
+    labels = labels.ravel() if labels.size == len(np.atleast_1d(inputs)) else one_label_each(labels, path)
+    if inputs.ndim < 2 or len(inputs) != len(labels) or not len(labels):
+        raise InputError(f"{path}: {names[0]} must have a row for each of {len(labels)} labels")
+    return inputs, labels
 
 
 def people_array(arrays: Mapping[str, np.ndarray]) -> str | None:
@@ -41,7 +72,7 @@ class NPZ(OwnDataset):
 
     def read(self) -> Contents:
         arrays = read_npz(Path(self.path))
-        suffixes = ["", "_test"] if arrays.keys() & {"x_test", "y_test"} else [""]
+        suffixes = suffixes_of(arrays)
 
         def joined(name: str) -> np.ndarray:
             for key in (name + suffix for suffix in suffixes):
@@ -66,3 +97,8 @@ class NPZ(OwnDataset):
             np.arange(len(labels)) >= len(arrays["y"]) if len(suffixes) > 1 else None,
             people=joined(person) if person else None,
         )
+
+    def schema_text(self) -> str | None:
+        # Samples past a schema's limits can still be trained on.
+        with suppress(InputError):
+            return SampleSchema.describing("arrays", self.description).text()

@@ -1,9 +1,10 @@
 """Which of a folder's pictures belong to which class, split and person."""
 
+import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -11,10 +12,14 @@ from hedgerow.common.errors import InputError, excerpt
 
 from .splitting import PERSON
 
+log = logging.getLogger(__name__)
+
 Level = Literal["outer", "inner"]
 Parts = tuple[str, ...]
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_HIDDEN = (".", "__MACOSX")
+_UNREADABLE = {".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm"}
 _SPLITS = {
     "train": "train|training|trn|trainval",
     "test": "test|testing|tst|eval|evaluation|holdout|heldout",
@@ -30,17 +35,41 @@ class Picture(NamedTuple):
     held_out: bool
     person: str
     """Its own path, if nothing says whose it is."""
+    name: str = ""
+    """Its class, as the folder spells it."""
 
 
-def pictures_in(root: Path, level: Level | None) -> list[Picture]:
-    """The training pictures by class, and then any test pictures."""
-    files = _files(root, (Path(top, name) for top, _, names in os.walk(root, followlinks=True) for name in names))
+def files_in(root: Path, suffixes: Collection[str] = _SUFFIXES) -> list[Path]:
+    """The pictures, however deep. Hidden files and folders are passed over."""
+    paths = []
+    for top, folders, names in os.walk(root, followlinks=True):
+        folders[:], folder = [name for name in folders if not name.startswith(_HIDDEN)], Path(top)
+        paths += [folder / name for name in names if not name.startswith(_HIDDEN)]
+    return [path for path in paths if path.suffix.lower() in suffixes]
+
+
+def warn_of_strays(root: Path, used: Collection[Path]) -> None:
+    for kind, strays in (
+        ("are in no class's folder, or in a split that is not used", [p for p in files_in(root) if p not in used]),
+        ("need converting to JPEG or PNG", files_in(root, _UNREADABLE)),
+    ):
+        if strays:
+            log.warning("%d pictures, such as %s, %s, so they are left out.", len(strays), excerpt(min(strays)), kind)
+
+
+def pictures_in(
+    root: Path, level: Level | None, classes: Collection[str] = (), paths: Sequence[Path] | None = None
+) -> list[Picture]:
+    """The training pictures by class, and then any test pictures. Known `classes` show which folders are those."""
+    files, known = _files(root, files_in(root) if paths is None else paths), {name.casefold() for name in classes}
     # Archives often unpack into one more folder, around the whole or around each split.
     while len(tops := {parts[0] for parts in files}) == 1 and any(len(parts) > 2 for parts in files):
-        root = root / tops.pop()
+        if (top := tops.pop()).casefold() in known:
+            break
+        root = root / top
         files = [parts[1:] for parts in files if len(parts) > 2]
     sides = _sides(root, files)
-    inner = (level or _level(root, sides[0])) == "inner"
+    inner = (level or _level_of(known, sides[0]) or _level(root, sides[0])) == "inner"
     spelt = {names[inner] for names in sides[0].values() if len(names) > inner}
     # Folders such as A/ and a/, side by side, are two classes.
     fold = str.casefold if len({name.casefold() for name in spelt}) == len(spelt) else str
@@ -49,10 +78,13 @@ def pictures_in(root: Path, level: Level | None) -> list[Picture]:
         for parts in (parts for parts, names in side.items() if len(names) <= inner):
             raise InputError(f"{root.joinpath(*parts)} is in no inner folder, so it has no class")
         people = _people(side, inner)
-        pictures += sorted(Picture(fold(side[p][inner]), root.joinpath(*p), bool(held_out), people[p]) for p in side)
+        pictures += sorted(
+            Picture(fold(names[inner]), root.joinpath(*parts), bool(held_out), people[parts], names[inner])
+            for parts, names in side.items()
+        )
     # Two names for one split, such as test_positive and test_negative, are classes.
     splits = set(map(_split_named, labels := {picture.label for picture in pictures}))
-    if labels and None not in splits and (len(splits) > 1 or len(labels) == 1):
+    if labels and not labels & known and None not in splits and (len(splits) > 1 or len(labels) == 1):
         raise InputError(f"{root} has the splits {_listed(sorted(labels))}, but no folder for each class in them")
     return pictures
 
@@ -73,7 +105,7 @@ def pictures_as_released(root: Path) -> list[Picture]:
 def _files(folder: Path, paths: Iterable[Path]) -> list[Parts]:
     """The pictures in its folders. Hidden files, such as those that macOS adds, are passed over."""
     found = (path.relative_to(folder).parts for path in paths if path.suffix.lower() in _SUFFIXES)
-    return [p for p in found if len(p) > 1 and not any(part.startswith((".", "__MACOSX")) for part in p)]
+    return [p for p in found if len(p) > 1 and not any(part.startswith(_HIDDEN) for part in p)]
 
 
 def _split_named(name: str) -> str | None:
@@ -124,6 +156,14 @@ def _one_folder(root: Path, splits: dict[str, str | None], split: str) -> set[st
     if len(names := [name for name in names if name.lower() == split] or names) > 1:
         raise InputError(f"{root} has several {split} folders, {_listed(names)}; name the one to use {split}/")
     return set(names)
+
+
+def _level_of(known: set[str], side: dict[Parts, Parts]) -> Level | None:
+    levels: tuple[Level, Level] = "outer", "inner"
+    named = [
+        any(len(names) > depth and names[depth].casefold() in known for names in side.values()) for depth in (0, 1)
+    ]
+    return levels[named.index(True)] if any(named) else None
 
 
 def _level(root: Path, side: dict[Parts, Parts]) -> Level:

@@ -7,9 +7,11 @@ from pydantic import Field
 from hedgerow.common.errors import InputError
 from hedgerow.tasks.dataset import DATASETS
 from hedgerow.tasks.description import MAX_BYTES
+from hedgerow.tasks.devices.schema import SampleSchema
 
 from .dataset import Contents, OwnDataset
 from .folders import Level, pictures_as_released, pictures_in
+from .pixels import read_picture
 
 
 @DATASETS.register("images")
@@ -34,21 +36,12 @@ class Images(OwnDataset):
         if 3 * self.size**2 * len(files) > MAX_BYTES:
             raise InputError(f"{len(files):,} images at size={self.size} pass the limit of {MAX_BYTES // 2**30} GiB")
         pixels = np.empty((len(files), 3, self.size, self.size), np.uint8)
-        labels, paths, held_out, people = zip(*files, strict=True)
+        labels, paths, held_out, people, _ = zip(*files, strict=True)
         for row, path in zip(pixels, paths, strict=True):
-            row[:] = self._pixels(path)
+            row[:] = read_picture(path, row.shape, self.reads_as_released)
         given = np.array(held_out) if any(held_out) else None
         whose = np.array(people) if self.person == "auto" and any("/" not in name for name in people) else None
         return Contents(pixels, np.array(labels), held_out=given, people=whose)
 
-    def _pixels(self, path: Path) -> np.ndarray:
-        from PIL import Image, ImageOps
-
-        try:
-            with Image.open(path) as image:
-                if image.mode.startswith(("I", "F")):
-                    raise ValueError("it has more than 8 bits a channel")
-                upright = ImageOps.exif_transpose(image).convert("RGB")
-                return np.asarray(upright.resize((self.size, self.size))).transpose(2, 0, 1)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise InputError(f"cannot read the image {path}: {error}") from error
+    def schema_text(self) -> str:
+        return SampleSchema.describing("pictures", self.description).text()
