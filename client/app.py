@@ -30,7 +30,7 @@ from hedgerow.tasks.on_device import open_data
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED = {"knowledge": b"", "constants": b""}
+_REMEMBERED = {"knowledge": b"", "constants": b"", "held_model": b""}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import torch
 from hedgerow.attacks import Attack
 from hedgerow.attacks.adversary import Orders
 from hedgerow.attacks.attack import claimed_samples, is_active
+from hedgerow.client.held_model import as_arrays, caught_up
 from hedgerow.client.owner import Owner
 from hedgerow.client.privacy import asks_for_noise, budget_name
 from hedgerow.client.session import Session
@@ -45,6 +46,8 @@ class Participant(Owner):
     """The wiretap's pieces so far."""
     constants: bytes = field(default=b"", init=False)
     """The pieces of the server's constants, if this client built others."""
+    held_model: bytes = field(default=b"", init=False)
+    """Under compression, the trained values of the server's last model."""
     _session: Session | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -71,7 +74,12 @@ class Participant(Owner):
             session = self._session_for(config)
         if kind != protocol.TRAIN and session.settings.privacy_noise and not self.reveals_scores:
             raise RefusalError("a private client sends no scores, which would have no noise, without --reveal-scores")
+        if protocol.STEPS in config:
+            if isinstance(model := caught_up(self.held_model, session.built, config), int):
+                return Reply(metrics={protocol.HOLDS: model})
+            arrays = as_arrays(model, session.state.layout, config)
         values = session.values(arrays, config)
+        self.held_model = vector_bytes(values.weights[: len(session.built)])
         session.hold_constants(config.get(protocol.CONSTANTS_DIGEST, ""), self.constants)
         with self._discretion(config):
             return self._train(session, values, config) if kind == protocol.TRAIN else _evaluate(session, values)

@@ -52,6 +52,9 @@ class Session:
         warn_if_emulated(settings.precision, owner.device)
         self.state = ModelState(build(settings.model, self.dataset, settings.seed), self.dataset, owner.device)
         self.stages = make_stages(settings, self.algorithm, self.state.layout, owner.device)
+        trained = self.state.layout.trained * self.stages.compresses
+        self.built = self.state.initial_values().weights[:trained].to("cpu", copy=True)
+        """Under compression, the trained values as they were built, which spare it the first download."""
         self.metrics = metrics_of(settings.metrics, self.dataset)
         self._round = 0
         seed_attack(owner.attack, settings.seed)
