@@ -24,6 +24,7 @@ from hedgerow.runs.event_log import timestamp
 from hedgerow.runs.provenance import attack_as_run
 from hedgerow.runs.run_directory import RunDirectory, open_run
 from hedgerow.server.checkpointing import Checkpointer
+from hedgerow.server.chronicle import Chronicle
 from hedgerow.server.planning import make_plan
 from hedgerow.server.privacy import PrivacyAccount
 from hedgerow.server.pulse import Pulse
@@ -53,9 +54,10 @@ class RoundLoop:
         if is_new and not self.evaluator and plan.attack and plugin_defines(type(plan.attack), "goal_metrics"):
             raise InputError(f"only the server calls {plan.attack.name}.goal_metrics; set evaluation = server")
         self.privacy = PrivacyAccount(plan, directory)
-        self.pulse = Pulse(directory.path, plan.config, self.statistics)
+        self.chronicle = Chronicle(plan=plan, directory=directory, statistics=self.statistics)
+        self.pulse = Pulse(directory.path, plan.config, self.statistics, self.chronicle.on_beat)
         # A round is on disk before anyone hears of it, and is checkpointed only once all have.
-        others = make_observers(plan.config.observers)
+        others = [self.chronicle, *make_observers(plan.config.observers)]
         self.observers: list[Observer] = [RecordWriter(), *others, Callback(function=on_round), self.checkpointer]
 
     @property
@@ -78,6 +80,8 @@ class RoundLoop:
             for observer in self.observers:
                 observer.open(self.plan, self.directory)
                 stack.callback(observer.close)
+            # The end is logged while the observers can still hear of it.
+            stack.push(self.chronicle)
             with self.signals.welcome():
                 federation.prepare()
             for observer in self.observers:
@@ -173,7 +177,9 @@ def round_loop(
                 loop = RoundLoop(plan, directory, on_round, signals)
             # NumPy's BLAS has threads of its own, which spin after each small product and starve PyTorch's.
             own_pools = ThreadpoolController().select(threading_layer="pthreads")
-            with own_pools.limit(limits=1), nullcontext() if directory.summary else loop.pulse:
+            with own_pools.limit(limits=1), ExitStack() as alive:
+                for sign_of_life in () if directory.summary else (loop.chronicle, loop.pulse):
+                    alive.enter_context(sign_of_life)
                 yield loop
         except Stopped as stop:
             stop.advice = f"To continue, run the same command with --resume --out {shlex.quote(str(directory.path))}"

@@ -41,11 +41,11 @@ class PrivacyAccount:
     """It does nothing in a run without noise."""
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
-        self.config, self.path, self._delta = plan.config, directory.path / PRIVACY, plan.config.privacy_delta
+        self.config, self.path, delta = plan.config, directory.path / PRIVACY, plan.config.privacy_delta
         self.spent = _opened(plan, directory) if plan.config.privacy_noise and not directory.summary else None
         if self.spent:
-            most = self._epsilon(self.spent, ahead=self.config.rounds - directory.resumed_after)
-            log.info("Each client's updates will spend at most epsilon = %.3g, at delta = %g.", most, self._delta)
+            most = _epsilon(self.spent, self.config, ahead=self.config.rounds - directory.resumed_after)
+            log.info("Each client's updates will spend at most epsilon = %.3g, at delta = %g.", most, delta)
 
     def spend(self) -> None:
         """Call this before a round is sent, so that no way of stopping can leave it out."""
@@ -54,14 +54,22 @@ class PrivacyAccount:
             write_atomically(self.path, self.spent.model_dump_json(indent=1).encode() + b"\n")
 
     def summary(self) -> dict[str, Any]:
-        if not self.spent:
-            return {}
-        spent, uncovered = self._epsilon(self.spent), self.spent.uncovered
-        stated = {"epsilon": None, "epsilon_of_updates": spent, "no_epsilon": uncovered} if uncovered else {}
-        return {"epsilon": spent, "delta": self._delta} | stated
+        return _stated(self.spent, self.config) if self.spent else {}
 
-    def _epsilon(self, spent: _Spent, ahead: int = 0) -> float:
-        return composed_epsilon([*spent.inherited, (self.config.privacy_noise, spent.rounds + ahead)], self._delta)
+
+def spent_so_far(run: Path, config: Config) -> dict[str, Any]:
+    """What the summary of a private run would state if it ended now."""
+    return _stated(_stored(run), config)
+
+
+def _stated(spent: _Spent, config: Config) -> dict[str, Any]:
+    epsilon, uncovered = _epsilon(spent, config), spent.uncovered
+    stated = {"epsilon": None, "epsilon_of_updates": epsilon, "no_epsilon": uncovered} if uncovered else {}
+    return {"epsilon": epsilon, "delta": config.privacy_delta} | stated
+
+
+def _epsilon(spent: _Spent, config: Config, ahead: int = 0) -> float:
+    return composed_epsilon([*spent.inherited, (config.privacy_noise, spent.rounds + ahead)], config.privacy_delta)
 
 
 def _opened(plan: Plan, directory: RunDirectory) -> _Spent:

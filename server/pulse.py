@@ -18,8 +18,10 @@ _PACED_OVER = 60
 
 
 class Pulse:
-    def __init__(self, run: Path, config: Config, statistics: RunStatistics) -> None:
-        self.run, self.config, self.statistics = run, config, statistics
+    def __init__(
+        self, run: Path, config: Config, statistics: RunStatistics, on_beat: Callable[[Presence], None]
+    ) -> None:
+        self.run, self.config, self.statistics, self.on_beat = run, config, statistics, on_beat
         self.presence: Callable[[], Presence | None] = lambda: None
         self._first_round = statistics.rounds
         self._progress: deque[tuple[int, float]] = deque(maxlen=_PACED_OVER)
@@ -53,6 +55,8 @@ class Pulse:
             presence=self.presence(),
             ending=ending,
         )
+        if beat.presence and not ending:
+            self.on_beat(beat.presence)
         # The run's own next write reports a full disk.
         with suppress(HedgerowError):
             beat.write(self.run)

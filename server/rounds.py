@@ -25,6 +25,7 @@ from hedgerow.server.assignment import Assignment
 from hedgerow.server.costs import Costs
 from hedgerow.server.late_updates import LateUpdates
 from hedgerow.server.race import Race
+from hedgerow.server.signs import relative_lengths
 from hedgerow.server.site_scores import Report
 from hedgerow.server.trusted_data import TrustedData
 from hedgerow.strategies import RoundContext
@@ -89,6 +90,8 @@ class FederatedRounds(Solver):
             matrix = cosines(gram(usable.matrix)).round(4).tolist()
             played.extras["cosines"] = {"clients": usable.ids, "matrix": matrix}
         plan.adversary.disguise(number, updates.ids, updates.matrix, plan.rule)
+        if plan.deployed:
+            played.extras["lengths"] = relative_lengths(updates, plan.layout.trained)
         with self._draws(0, number):
             outcome = self.stepper.step(updates, self.values.weights, plan.layout.trained, rate, context)
         played.outcome = outcome

@@ -3,12 +3,12 @@
 import logging
 import sys
 import time
-from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
 
 from hedgerow.common import terminal
 from hedgerow.common.errors import InputError
+from hedgerow.common.text import duration
 
 log = logging.getLogger("hedgerow")
 _CLEAR_LINE = "\r\x1b[K"
@@ -27,10 +27,6 @@ def require_extra(extra: str, *modules: str) -> None:
 def require_server_python() -> None:
     if sys.version_info < (3, 11):
         raise InputError("Flower's server needs Python 3.11 or newer; on 3.10 Hedgerow runs as a client only")
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 def percent(share: float | None) -> str:

@@ -1,16 +1,18 @@
-"""`hedgerow status` and `hedgerow rollback`."""
+"""`hedgerow status`, `log`, `dashboard` and `rollback`."""
 
 import json
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from hedgerow.common.errors import InputError
+from hedgerow.common.text import printable
 
-from .console import require_server_python
-from .status_text import status_text
+from .console import require_extra, require_server_python
 
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run's directory.")]
 
@@ -21,11 +23,57 @@ def status(
     """Show how a run and each of its sites stand, live or afterwards."""
     from hedgerow.runs.status import read_status
 
+    from .status_text import status_text
+
+    with _reading(run):
+        found = read_status(run, _revoked_in)
+        print(json.dumps(found, indent=1) if as_json else status_text(found))
+
+
+def log(
+    run: RunArgument,
+    client: Annotated[int | None, Option(metavar="ID", help="Only what concerns this client.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object for each event, for programs.")] = False,
+) -> None:
+    """Show who did what in a run, and when: starts, joins, refusals, doubts, credentials and rollbacks."""
+    from hedgerow.runs.event_log import read_log
+    from hedgerow.runs.provenance import read_events
+    from hedgerow.runs.records import CONFIG
+    from hedgerow.runs.wording import sentence
+
+    with _reading(run):
+        events = read_log(run)
+        if not (events or (run / CONFIG).exists()):
+            raise InputError(f"{run} is not a run: it has no {CONFIG}")
+        # An earlier release kept its few events with the provenance, to the second.
+        earlier = [event for event in read_events(run) if not events or event["time"][:19] < events[0]["time"][:19]]
+        for event in (event for event in earlier + events if client in (None, event.get("client"))):
+            print(json.dumps(event) if as_json else f"{printable(event['time'])}  {sentence(event)}")
+
+
+def dashboard(
+    run: RunArgument,
+    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1. The default is any free one.")] = 0,
+) -> None:
+    """Serve a live page about a running or finished run, at the address that this prints.
+
+    The page only reads, and only that address opens it. From another host, use an SSH tunnel.
+    """
+    require_extra("dashboard", "starlette", "uvicorn", "jinja2")
+    from hedgerow.study.dashboard.serving import serve
+    from hedgerow.study.dashboard.view import View
+
+    with _reading(run):
+        (view := View(run, _revoked_in)).overview()
+    serve(view, port, announce=lambda address: print(address, flush=True))
+
+
+@contextmanager
+def _reading(run: Path) -> Iterator[None]:
     if (run / "sweep.json").exists():
         raise InputError(f"{run} is a sweep; use `hedgerow report`, or name one of the runs in its cells/")
     try:
-        found = read_status(run, _revoked_in)
-        print(json.dumps(found, indent=1) if as_json else status_text(found))
+        yield
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the records in {run} are damaged: {error!r}") from error
 

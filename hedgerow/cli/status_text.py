@@ -5,15 +5,16 @@ from typing import Any
 
 from hedgerow.common.errors import listing
 from hedgerow.common.text import printable
+from hedgerow.runs.wording import progress
 
-from .console import duration, further_scores, headline, percent
+from .console import further_scores, headline, percent
 
 _MAX_SHOWN = 50
 _WELL = ("connected", "took part", "unseen")
 
 
 def status_text(status: dict[str, Any]) -> str:
-    lines = [_progress(status)]
+    lines = [progress(status)]
     if status["skipped"]:
         lines.append(f"The last round changed nothing: {status['skipped']}.")
     if status["scored_round"]:
@@ -23,25 +24,6 @@ def status_text(status: dict[str, Any]) -> str:
     if status["rollback_to"]:
         lines.append(f"It can roll back to round {listing(status['rollback_to'])}.")
     return "\n".join(map(printable, lines)).rstrip()
-
-
-def _progress(status: dict[str, Any]) -> str:
-    state, place = status["state"], f"round {status['round']} of {status['rounds']}"
-    left = "" if status["seconds_left"] is None else f", with about {duration(status['seconds_left'])} left"
-    silence = duration(status["silent_seconds"] or 0)
-    onward = f"--resume goes on after round {status['checkpoint'] or 0}{left}."
-    if state == "waiting" and status["reason"]:
-        return f"Paused after {place}: {status['reason']}."
-    if state == "waiting":
-        present = sum(bool(site["connected"]) for site in status["sites"])
-        return f"Waiting for clients after {place}: {present} of {status['clients']} are connected."
-    if state == "stopped":
-        return f"Stopped after {place}{f' ({status[key]})' if status[key := 'reason'] else ''}. {onward}"
-    if state == "dead":
-        return f"Dead after {place}: the server ended without a word, {silence} ago. {onward}"
-    if state == "unresponsive":
-        return f"Unresponsive after {place}: the server still holds the directory, and has been silent for {silence}."
-    return f"Running: {place}{left}." if state == "running" else f"{state.capitalize()} after {place}."
 
 
 def _table(status: dict[str, Any]) -> Iterator[str]:

@@ -22,6 +22,10 @@ _OF_THE_RUN = {
     "seconds_per_round": "The recent pace",
     "seconds_left": "The estimated time to the end",
 }
+_TROUBLES = {
+    "quorum_lost": "1 while too few clients answer for a round",
+    "score_fell": "1 while the score is well below its best",
+}
 _OF_A_SITE = {
     "trust": "What the rule gave it in the last round; 1 is an equal share",
     "reply_seconds": "How long its last update took",
@@ -67,6 +71,12 @@ class _Collector:
         sites = {str(site["id"]): site for site in status["sites"]}
         for key, meaning in _OF_THE_RUN.items():
             yield _gauge(key, meaning, [], {(): status[key]})
+        for key, meaning in _TROUBLES.items():
+            yield _gauge(key, meaning, [], {(): bool(status[key])})
+        ends = {(holder,): end for holder, end in status["expiring"].items()}
+        yield _gauge("credential_end_timestamp_seconds", "When a credential ends, if that is near", ["holder"], ends)
+        doubted = {(name,): site["doubted_since"] is not None for name, site in sites.items()}
+        yield _gauge("site_doubted", "1 while the log has the site in doubt", ["site"], doubted)
         yield _gauge("state", "1 for the run's state", ["state"], {(s,): status["state"] == s for s in LIVE})
         keys = [f"{score}{view}" for score in self.scores for view in ("", "_pooled", "_median", "_worst")]
         yield _gauge("score", "The last evaluation", ["metric"], {(key,): status.get(key) for key in keys})

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +65,8 @@ def account() -> str:
 def log_event(run: Path, event: str, *, client: int | None = None, at: float | None = None, **details: Any) -> None:
     """Append an event, from any thread. A log that cannot be written never stops the caller.
 
-    `client` must be one of the run's own, and not a number that a stranger chose. `at` is the Unix time of an event that
-    was noticed late. Details that are None are left out, and texts are cut short.
+    `client` must be one of the run's own, and not a number that a stranger chose. `at` is the Unix time of an event
+    that was noticed late. Details that are None are left out, and texts are cut short.
     """
     with _lock:
         if event in RATIONED:
@@ -128,4 +129,18 @@ def events_after(run: Path, position: int = 0) -> Iterator[tuple[int, Event]]:
 
 def read_log(run: Path) -> list[Event]:
     """In the order in which they happened."""
-    return sorted((event for _, event in events_after(run)), key=lambda event: event["time"])
+    return sorted(as_written(run), key=lambda event: event["time"])
+
+
+def as_written(run: Path) -> tuple[Event, ...]:
+    try:
+        file = log_path(run).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    return _parsed(run.absolute(), file.st_size, file.st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _parsed(run: Path, *version: int) -> tuple[Event, ...]:
+    """A page or a scraper asks again and again, and the log seldom grows."""
+    return tuple(event for _, event in events_after(run))

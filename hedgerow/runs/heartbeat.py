@@ -27,6 +27,8 @@ class Presence(BaseModel):
     """Why the roster cannot be read."""
     waiting: bool = False
     """Whether too few are connected to go on."""
+    expiring: dict[str, float] = {}
+    """The Unix time at which each credential ends, by its holder, for those whose renewal is overdue."""
 
 
 class Heartbeat(BaseModel):

@@ -1,7 +1,7 @@
 """How each site of a run stands. This needs no PyTorch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median_low, mode
 from typing import Any
@@ -22,10 +22,11 @@ def site_rows(
     recent: Sequence[dict[str, Any]],
     scores: dict[str, Any],
     presence: Presence | None,
+    doubted: Mapping[int, dict[str, Any]],
     *,
     live: bool,
 ) -> list[dict[str, Any]]:
-    """Every site; or, of very many, those in the recent rounds. A trust of 1 is an equal share."""
+    """Every site; or, of very many, those in the recent rounds or in trouble. A trust of 1 is an equal share."""
     trust, dropped = defaultdict[int, list[float]](list), dict[int, str | None]()
     doubts = defaultdict[int, list[str | None]](list)
     for record in recent:
@@ -35,13 +36,17 @@ def site_rows(
             doubts[site].append(record.get("doubts", {}).get(str(site)))
     known = presence or Presence()
     connected = set(known.connected) if live and presence else None
-    revoked, awaited, slow = set(known.revoked), set(known.awaited), _slow(known)
+    revoked, awaited, slow = (
+        set(known.revoked),
+        set(known.awaited),
+        _slow(known) | _behind(recent[-1] if recent else {}),
+    )
     own, rows = _own_scores(run, scores), []
-    for site in range(clients) if clients <= MAX_LISTED else sorted({*trust, *revoked}):
+    for site in range(clients) if clients <= MAX_LISTED else sorted({*trust, *revoked, *doubted, *slow}):
         reason = known.unready.get(site) or dropped.get(site)
         if site in revoked:
             state, reason = "revoked", None
-        elif site in slow or reason == LATE:
+        elif (site in slow and (connected is None or site in connected)) or reason == LATE:
             state, reason = "slow", slow.get(site, "its last update did not come in time")
         elif reason and reason != ABSENT and (connected is None or site in connected or site in known.unready):
             state = "dropped"
@@ -49,7 +54,12 @@ def site_rows(
             state, reason = "connected" if site in connected else "disconnected", None
         else:
             state, reason = "disconnected" if reason else "took part" if site in trust else "unseen", None
-        row = {"id": site, "state": state, "reason": reason, "doubt": _doubt(doubts[site]), "awaited": site in awaited}
+        logged = doubted.get(site, {})
+        doubt = _doubt(doubts[site]) or (
+            f"doubted since round {logged['round']}: {logged['reason']}" if logged else None
+        )
+        row = {"id": site, "state": state, "reason": reason, "doubt": doubt, "doubted_since": logged.get("round")}
+        row |= {"awaited": site in awaited}
         row |= {"connected": None if connected is None else site in connected}
         row |= {"reply_seconds": known.reply_seconds.get(site), "trust": None, "recent_trust": None}
         row |= {"trust": trust[site][-1], "recent_trust": fmean(trust[site])} if site in trust else {}
@@ -71,6 +81,13 @@ def _slow(presence: Presence) -> dict[int, str]:
     late = {site: seconds for site, seconds in times.items() if seconds > _SLOW * usual + 1}
     reasons = {site: f"it takes {seconds:.0f} s, and the median site {usual:.1f} s" for site, seconds in late.items()}
     return reasons | dict.fromkeys(presence.resting, "it is left out for a while, after repeated timeouts")
+
+
+def _behind(record: dict[str, Any]) -> dict[int, str]:
+    """Those whom a round did not wait for, and whose answer is at least two rounds old."""
+    asked = record.get("arrivals", {}) | record.get("awaited", {})
+    ages = {int(site): record["round"] - number for site, number in asked.items()}
+    return {site: f"it is {age} rounds behind" for site, age in ages.items() if age > 1}
 
 
 def _own_scores(run: Path, scores: dict[str, Any]) -> dict[int, dict[str, Any]]:

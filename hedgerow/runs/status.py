@@ -15,6 +15,7 @@ from .kept_checkpoints import kept_rounds
 from .provenance import read_events
 from .records import CONFIG, checkpoint_round, read_config, read_summary, recent_metrics
 from .site_status import site_rows
+from .standing import read_standing
 
 LIVE = ("waiting", "running", "unresponsive")
 STATES = (*LIVE, "stopped", "dead", "finished", "diverged")
@@ -43,6 +44,7 @@ def read_status(run: Path, revoked_in: Callable[[Path], list[int] | None] = lamb
     saved, scores = checkpoint_round(run), scored[0] if scored else {}
     # A server that is not playing goes on from its checkpoint.
     done = beating.round if beating else number if held else saved or 0
+    standing = read_standing(run)
     return {
         "format_version": FORMAT_VERSION,
         "state": state,
@@ -61,7 +63,11 @@ def read_status(run: Path, revoked_in: Callable[[Path], list[int] | None] = lamb
         "rollback_to": sorted(kept for kept in {0, saved or 0, *kept_rounds(run)} if kept < number),
         "events": read_events(run),
         "clients": sizes.clients,
-        "sites": site_rows(run, sizes.clients, recent, scores, presence, live=bool(beating)),
+        "connected": len({*presence.connected} - {*presence.revoked}) if beating and presence else None,
+        "quorum_lost": standing.quorum_lost,
+        "score_fell": standing.score_fell,
+        "expiring": presence.expiring if presence else {},
+        "sites": site_rows(run, sizes.clients, recent, scores, presence, standing.doubted, live=bool(beating)),
     }
 
 
