@@ -62,48 +62,34 @@ nav:
       - tutorials/first-experiment.md
       - tutorials/defence.md
       - tutorials/protect.md
-      - tutorials/sites.md
       - tutorials/operating.md
+      - tutorials/pictures.md
+      - tutorials/backdoor.md
   - Defences and attacks:
       - threat-model.md
       - defences.md
-      - validated.md
       - rules.md
       - attacks.md
       - audit.md
+      - backdoors.md
   - Experiments:
       - configuration.md
-      - algorithms.md
       - sweeps.md
-      - publishing.md
+      - datasets.md
       - reproduction.md
-      - vision.md
-      - leaf.md
   - Your own work:
       - extending.md
-      - stages.md
       - models.md
-      - training.md
       - tables.md
-  - Real federations:
       - flower.md
+  - Real federations:
       - deployment.md
-      - sites.md
       - edge.md
       - operating.md
       - security.md
       - privacy.md
   - Reference:
-      - reference/index.md
       - reference/python.md
-      - reference/rules.md
-      - reference/attacks.md
       - reference/components.md
-      - reference/interfaces.md
-      - reference/commands.md
-      - glossary.md
-  - The project:
-      - contributing.md
-      - architecture.md
       - performance.md
-      - citing.md
+      - architecture.md

@@ -36,6 +36,8 @@ class Adaptive(InformedAttack):
     Paper: Li, Ngai and Voigt, "An Experimental Study of Byzantine-Robust Aggregation Schemes in Federated Learning",
     IEEE Transactions on Big Data 2023, section 5.
 
+    Checked against the study's text and its code, `lishenghui/blades`.
+
     Examples:
         >>> Adaptive().against([[2.0, 0.0], [2.0, 0.0], [0.0, 2.0]])
         tensor([ 0.1997, -1.9900])

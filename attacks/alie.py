@@ -29,6 +29,9 @@ class ALIE(InformedAttack):
     Paper: Baruch, Baruch and Goldberg, "A Little Is Enough: Circumventing Defenses for Distributed Learning", NeurIPS
     2019.
 
+    Checked against the study's code and the authors' `moranant/attacking_distributed_learning`, whose attack class came
+    from a public copy. `alie:z=-1.5,knowledge=colluding` comes nearer to the authors' code.
+
     Examples:
         >>> ALIE(z=1.5).against([[1.0, 0.0], [2.0, 2.0], [3.0, 4.0]])
         tensor([ 0.5000, -1.0000])

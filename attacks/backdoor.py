@@ -39,6 +39,8 @@ class Backdoor(Attack):
     arXiv 2017. The blend is from Chen et al., "Targeted Backdoor Attacks on Deep Learning Systems Using Data
     Poisoning", arXiv 2017.
 
+    The patch is checked against the authors' `Kooscii/BadNets`, and the blend only against third parties' code.
+
     Examples:
         >>> Backdoor(size=2).stamped(torch.arange(9.0).view(1, 3, 3))
         tensor([[[0., 1., 2.],

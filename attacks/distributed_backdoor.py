@@ -29,6 +29,8 @@ class DistributedBackdoor(Backdoor, WithMemory):
 
     Paper: Xie, Huang, Chen and Li, "DBA: Distributed Backdoor Attacks against Federated Learning", ICLR 2020.
 
+    Checked against the authors' `AI-secure/DBA`.
+
     Examples:
         The whole trigger would change the last four values. This attacker changes two.
 

@@ -33,6 +33,8 @@ class Fang(InformedAttack):
     Paper: Fang, Cao, Jia and Gong, "Local Model Poisoning Attacks to Byzantine-Robust Federated Learning", USENIX
     Security 2020.
 
+    Checked against the paper's text.
+
     Examples:
         These are the extremes, from which each attacker draws its own values.
 

@@ -40,6 +40,8 @@ class ModelReplacement(InformedBackdoor):
 
     Paper: Bagdasaryan, Veit, Hua, Estrin and Shmatikov, "How To Backdoor Federated Learning", AISTATS 2020.
 
+    Checked against the authors' `ebagdasa/backdoor_federated_learning`.
+
     Examples:
         >>> attack, update = ModelReplacement(), torch.tensor([1.0, 2.0])
         >>> attack.shape(update, attack.observe(torch.ones(15, 2), Scene(clients=20, attackers=5)))
@@ -70,6 +72,8 @@ class ConstrainedBackdoor(InformedBackdoor):
     a stamped trigger, and in taking the length from the round's honest updates, which also lengthens a short update.
 
     Paper: Sun, Kairouz, Suresh and McMahan, "Can You Really Backdoor Federated Learning?", arXiv 2019.
+
+    Checked against the authors' `targeted_attack` folder in `google-research/federated`.
 
     Examples:
         >>> attack, update = ConstrainedBackdoor(), torch.tensor([30.0, 40.0])
@@ -104,6 +108,8 @@ class Neurotoxin(Backdoor, WithMemory, InformedAttack):
     bound.
 
     Paper: Zhang et al., "Neurotoxin: Durable Backdoors in Federated Learning", ICML 2022.
+
+    Checked against the authors' `jhcknzzm/Federated-Learning-Backdoor`.
 
     Examples:
         >>> attack, honest = Neurotoxin(top=0.25), torch.ones(2, 4)

@@ -19,6 +19,8 @@ class IPM(InformedAttack):
     Paper: Xie, Koyejo and Gupta, "Fall of Empires: Breaking Byzantine-tolerant SGD by Inner Product Manipulation", UAI
     2019.
 
+    Checked against the study's text and code, but nothing by the attack's own authors.
+
     Examples:
         >>> IPM(epsilon=10).against([[1.0, 2.0], [3.0, 4.0]])
         tensor([-20., -30.])

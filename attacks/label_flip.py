@@ -18,6 +18,8 @@ class LabelFlip(Attack):
     Paper: Li, Ngai and Voigt, "An Experimental Study of Byzantine-Robust Aggregation Schemes in Federated Learning",
     IEEE Transactions on Big Data 2023, section 3.5.
 
+    Checked against the study's text and its code, `lishenghui/blades`.
+
     Examples:
         >>> import torch
         >>> LabelFlip().on_batch(torch.zeros(3, 1), torch.tensor([0, 4, 9]), classes=10)[1]

@@ -28,6 +28,8 @@ class Mimic(Remembering):
 
     Paper: Karimireddy, He and Jaggi, "Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing", ICLR 2022.
 
+    Checked against the authors' `epfml/byzantine-robust-noniid-optimizer`. `warmup=1` comes nearer to that code.
+
     Examples:
         >>> Mimic(place=1).against([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
         tensor([3., 4.])

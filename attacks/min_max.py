@@ -51,6 +51,8 @@ class MinMax(WithinHonestDistances):
     Paper: Shejwalkar and Houmansadr, "Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses for
     Federated Learning", NDSS 2021.
 
+    Checked against the authors' `vrt1shjwlkr/NDSS21-Model-Poisoning`.
+
     Examples:
         >>> MinMax().against([[0.0], [1.0], [5.0]])
         tensor([5.])
@@ -80,6 +82,8 @@ class MinSum(WithinHonestDistances):
 
     Paper: Shejwalkar and Houmansadr, "Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses for
     Federated Learning", NDSS 2021.
+
+    Checked against the authors' `vrt1shjwlkr/NDSS21-Model-Poisoning`. `bound=least` comes nearer to that code.
 
     Examples:
         >>> honest = [[0.0], [1.0], [5.0]]

@@ -23,6 +23,8 @@ class Noise(Attack):
     Paper: Li, Ngai and Voigt, "An Experimental Study of Byzantine-Robust Aggregation Schemes in Federated Learning",
     IEEE Transactions on Big Data 2023, section 3.1.
 
+    Checked against the study's text and its code, `lishenghui/blades`.
+
     Examples:
         >>> Noise(mean=2, std=0, mode="add").on_update(update := torch.ones(2), np.random.default_rng(0))
         >>> update

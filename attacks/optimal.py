@@ -63,6 +63,8 @@ class OptimalALIE(Optimal):
     Paper: Shejwalkar and Houmansadr, "Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses for
     Federated Learning", NDSS 2021.
 
+    Checked against the authors' `vrt1shjwlkr/NDSS21-Model-Poisoning`.
+
     Examples:
         Nothing holds it back under the Mean.
 
@@ -92,6 +94,8 @@ class OptimalIPM(Optimal):
 
     Paper: Shejwalkar and Houmansadr, "Manipulating the Byzantine: Optimizing Model Poisoning Attacks and Defenses for
     Federated Learning", NDSS 2021.
+
+    Checked against the authors' `vrt1shjwlkr/NDSS21-Model-Poisoning`.
 
     Examples:
         Nothing holds it back under the Mean.

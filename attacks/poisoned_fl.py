@@ -36,6 +36,8 @@ class PoisonedFL(Remembering):
 
     Paper: Xie, Fang and Gong, "Model Poisoning Attacks to Federated Learning via Multi-Round Consistency", CVPR 2025.
 
+    Checked against `GuohyCoding/PoisonedFL`, a third party's copy of the authors' repository.
+
     Examples:
         >>> attack, honest = PoisonedFL(), torch.zeros(3, 2)
         >>> _ = attack.against(honest, round=1, model=torch.zeros(2))

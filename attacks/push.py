@@ -59,8 +59,12 @@ class Drift(Push):
 
     `along` names the push: fixed random `signs`, every weight `down` or `up`, the model shrinking towards `zero` or
     made to `grow`, a `swap` of the last layer's rows for each other, or a `stall` of the honest clients' recent
-    progress. `layer` confines it to one weight matrix, counted from 0, or from -1 for the last. `apart`, `peers`,
-    `own`, `follow` and `blend` hide the push. This attack is Hedgerow's own.
+    progress. `layer` confines it to one weight matrix, counted from 0, or from -1 for the last. This attack is
+    Hedgerow's own.
+
+    Five parameters hide the push. With `apart`, each attacker pushes its own share of the coordinates. `peers`, `own`
+    and `follow` add that many times another honest update, the attacker's own and the honest mean. With `blend=mean`
+    or `peers`, the update agrees with the model's recent movement as much as the honest mean or one client does.
 
     Examples:
         >>> Drift(along="down", help=0.6).against([[4.0, 0.0], [5.0, 0.0], [6.0, 0.0]])

@@ -41,7 +41,9 @@ class Search(Remembering):
     where $a_t$ is its copy's aggregate, $v_t$ the unit vector towards the `goal`, $r_t$ the median honest length, and
     $\tau$ the trust that the copy has left for the $f$ attackers among $n$ clients. The winner is sent from then on,
     and new rivals are drawn around it. After the first 100 rounds, `rest` horizons pass between contests, to save
-    time. It ignores sample weights. This attack is Hedgerow's own.
+    time. A contest costs `rivals` + 1 more steps of the rule in each round. The `goal` is any direction of `drift`,
+    `ascent` on the attackers' loss, the honest updates' `spread`, or `dead-relu`. It ignores sample weights. This
+    attack is Hedgerow's own.
 
     Examples:
         The Mean stops nothing, so the search goes further and further.

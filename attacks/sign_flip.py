@@ -24,6 +24,8 @@ class SignFlip(Attack):
     Paper: Li, Ngai and Voigt, "An Experimental Study of Byzantine-Robust Aggregation Schemes in Federated Learning",
     IEEE Transactions on Big Data 2023, section 3.4.
 
+    Checked against the study's text and its code, `lishenghui/blades`.
+
     Examples:
         >>> import torch
         >>> SignFlip().on_gradient(descent := torch.tensor([[1.0, -2.0]]))

@@ -53,14 +53,14 @@ def test_lora_on_a_pretrained_transformer_learns_over_grpc(commands):
 
 
 def test_the_manuals_plugins_run_together(commands):
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("extending.md", "algorithms.md"))
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", pages, re.DOTALL) if ".register(" in block]
+    page = (ROOT / "docs/extending.md").read_text()
+    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if ".register(" in block]
     Path("manual.py").write_text("\n".join(blocks))
     options = "--strategy short-steps:limit=1e3 --algorithm sign-sgd --set learning_rate=0.003 --set observers=alarm"
     command = commands.hedgerow(f"run --plugin manual.py {options} --attack noise:mean=1e39 --rounds 60 --out run")
     assert "round 60 dropped" in command.ends_with(0) and summary("run")["accuracy"] > 0.8
     commands.hedgerow("run --plugin manual.py --dataset rings --set stages=prune --out rings").ends_with(0)
     assert summary("rings")["accuracy"] > 0.9
-    options = "--attack constrain-and-scale --strategy mean --rounds 40"
+    options = "--attack near-backdoor --strategy mean --rounds 40"
     commands.hedgerow(f"run --plugin manual.py {options} --out backdoor").ends_with(0)
     assert summary("backdoor")["backdoor_success"] > 0.5 and len(blocks) == 6

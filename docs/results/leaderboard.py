@@ -2,6 +2,15 @@
 
 `leaderboard.py FOLDER...` adds the finished audits in those folders, and replaces rows with the same settings.
 `leaderboard.py --run FOLDER` also audits on digits each rule that has no row yet. Run it again to resume.
+
+The budgets behind the rows:
+
+- On MNIST at seed 11, a rule that a budget of 4 took to chance got no more, `lasa` had 2, and the rest had the default.
+- Seeds 12 and 13 had 12, or 8 for `steering-filter` at seed 13. `--attack` added its worst attack from seed 11, and for
+  `server-gains` it added `flatter:along=up,length=1,help=0.2,blend=mean`.
+- On digits, a rule that stayed above 50% at a budget of 20 got 50, and `steering-filter` got 100. Each rule above 11.5%
+  was also run under the sixteen standard attacks (`clustering` under ten), and each whose backdoor was below 100% under
+  the six backdoors. A row holds the worse of its audit and those runs.
 """
 
 import argparse
