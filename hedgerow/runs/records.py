@@ -1,8 +1,10 @@
 """Reading a run directory, finished or not. This needs no PyTorch."""
 
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,16 +56,22 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 def recent_metrics(run: Path, count: int, holding: str = "round") -> list[dict[str, Any]]:
     """The last records that have this key, oldest first, without reading those before them."""
-    if not (run / METRICS).exists():
-        return []
-    records = []
-    with (run / METRICS).open("rb") as file:
-        for line in _lines_backwards(file):
-            if f'"{holding}":'.encode() in line and holding in (record := _parse(line, run / METRICS)):
-                records.insert(0, record)
-                if len(records) == count:
-                    break
-    return records
+    key = f'"{holding}":'.encode()
+    records = (record for record in records_backwards(run, lambda line: key in line) if holding in record)
+    return list(islice(records, count))[::-1]
+
+
+def records_backwards(
+    run: Path, wanted: Callable[[bytes], bool], most_bytes: float = math.inf
+) -> Iterator[dict[str, Any]]:
+    """Newest first. Only the lines that are `wanted` are parsed."""
+    if (run / METRICS).exists():
+        with (run / METRICS).open("rb") as file:
+            for line in _lines_backwards(file):
+                if line and wanted(line):
+                    yield _parse(line, run / METRICS)
+                if (most_bytes := most_bytes - len(line)) < 0:
+                    return
 
 
 def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
