@@ -17,13 +17,14 @@ from hedgerow.flower.replies import content_of
 from hedgerow.models.state import Values
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.server import stragglers
+from hedgerow.server.catching_up import CatchingUpGrid
 from hedgerow.server.constants import ConstantsGrid
 from hedgerow.server.errands import Errands
 from hedgerow.server.loop import RoundLoop
 from hedgerow.server.network_race import NetworkRace, Outstanding
 from hedgerow.server.relay import RelayGrid, query
 from hedgerow.server.requests import briefing, extended, read_report, request, screen_updates
-from hedgerow.server.rounds import Assignment
+from hedgerow.server.rounds import Assignment, FederatedRounds
 from hedgerow.server.site_scores import Report
 from hedgerow.server.wiretap import Wiretap
 
@@ -43,6 +44,8 @@ class GridFederation:
         """`while_waiting` may raise, to give up on clients that cannot come. The start waits for `expected`."""
         self.plan, self.signals, self.while_waiting = loop.plan, loop.signals, while_waiting
         config = self.plan.config
+        if isinstance(loop.solver, FederatedRounds) and loop.solver.downlink:
+            grid = CatchingUpGrid(grid, loop.solver.downlink)
         self.grid = ConstantsGrid(grid, self.plan)
         self.fewest_replies = fewest_replies(self.plan.rule, self.plan.quorum)
         self.everyone = set(range(config.clients))

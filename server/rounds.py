@@ -23,6 +23,7 @@ from hedgerow.numerics.geometry import cosines, gram
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.server.assignment import Assignment
 from hedgerow.server.costs import Costs
+from hedgerow.server.downlink import Downlink
 from hedgerow.server.late_updates import LateUpdates
 from hedgerow.server.race import Race
 from hedgerow.server.signs import relative_lengths
@@ -65,7 +66,9 @@ class FederatedRounds(Solver):
         self.memories: dict[int, Tensor] = {}
         self.late = LateUpdates() if config.wait_for < 1 else None
         self.trusted = TrustedData(plan, algorithm) if plan.rule.trusted_samples else None
-        self.costs = Costs(plan, algorithm) if config.natural else None
+        self.downlink = Downlink(plan, self.values) if plan.stages.compresses else None
+        self.values = self.downlink.first if self.downlink else self.values
+        self.costs = Costs(plan, algorithm, self.downlink)
         self._watches = [*watches_on(plan.rule), Watch(algorithm, algorithm.name)]
         self._draws = partial(plugin_draws, algorithm, plan.rule.key, Purpose.PLUGIN_SERVER, device=plan.device)
 
@@ -95,15 +98,16 @@ class FederatedRounds(Solver):
         with self._draws(0, number):
             outcome = self.stepper.step(updates, self.values.weights, plan.layout.trained, rate, context)
         played.outcome = outcome
+        played.costs = self.costs.of_round(number, played, self.values)
         if outcome.change is not None:
             if updates.statistics:
                 reports = [updates.statistics.get(client, {}) for client in outcome.trust]
                 outcome.statistics = median_statistics(reports, {**plan.state.watched, **self.values.statistics})
             self.memories |= {client: own for client, own in updates.memories.items() if client in outcome.trust}
             self.memories |= server.new_memory() if server else {}
-            self.values = stepped(self.values, outcome)
+            after = stepped(self.values, outcome)
+            self.values = self.downlink.moved(self.values, after, outcome.change) if self.downlink else after
         plan.adversary.end_round()
-        played.costs = self.costs and self.costs.of_round(number, clients, outcome, self.values)
         return played
 
     def _broadcast(self) -> Tensor | None:
@@ -118,6 +122,7 @@ class FederatedRounds(Solver):
         memories = {f"memory.{client}": own for client, own in self.memories.items()}
         state = self.stepper.state() | memories | prefixed("attack.", self.plan.adversary.state())
         state |= prefixed("late.", self.late.state() if self.late else {})
+        state |= prefixed("downlink.", self.downlink.state() if self.downlink else {})
         for key in (key for key, value in state.items() if not isinstance(value, Tensor)):
             raise InputError(f"the state {key} must be a tensor to be checkpointed, not {type(state[key]).__name__}")
         return state
@@ -127,6 +132,8 @@ class FederatedRounds(Solver):
         self.memories = {int(k): own.to(self.plan.device) for k, own in entries_under("memory.", state).items()}
         if late := entries_under("late.", state):
             self.late = LateUpdates.restored(late, self.plan.device)
+        if self.downlink:
+            self.downlink.restore(entries_under("downlink.", state))
         memory = entries_under("attack.", state)
         # A run that was saved on a CPU says nothing about where each tensor belongs.
         saved_on_host = not any(tensor.is_cuda for tensor in memory.values())

@@ -50,7 +50,8 @@ class RunStatistics:
         self.attacker_trust += sum(outcome.trust.get(client, 0) for client in played.attackers)
         all_failed = list(outcome.dropped.values()).count(NOT_FINITE) == len(clients) > 0
         self.stuck = self.stuck + 1 if all_failed else 0
-        if played.costs:
+        # A run from a release that counted no bytes gets no totals, which would lack its earlier rounds.
+        if played.costs and (self.costs or self.rounds == 1):
             self.costs = {key: self.costs.get(key, 0) + sum(played.costs[key]) for key in COSTS if key in played.costs}
         return {
             "round": self.rounds,
