@@ -1,5 +1,6 @@
 """What the server keeps for the clients that rounds have not waited for."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,12 @@ from hedgerow.aggregation.tolerance import fewest_replies
 from hedgerow.aggregation.updates import Updates
 from hedgerow.common.errors import InputError
 from hedgerow.server.race import Race
+from hedgerow.strategies import Rule
 from hedgerow.strategies.state import prefixed
 
 _FORMAT = 1
+# A rule that keeps a record of each client takes an update that is repeated more often for steering, and rightly so.
+_USES_ON_RECORD = 4
 
 
 class Closed(NamedTuple):
@@ -31,7 +35,7 @@ class Closed(NamedTuple):
 class LateUpdates:
     """A slow client's last update stands in for it until its next one comes.
 
-    Its data so keeps an equal say, however seldom it answers. The rule judges a stand-in anew in every round, so an
+    So its data keeps a say, however seldom it answers. The rule judges a stand-in anew in every round, so an
     attacker gains nothing by it that it could not have by repeating itself on time.
     """
 
@@ -47,8 +51,10 @@ class LateUpdates:
         number, weights, drawn = race.assignment.round, race.assignment.values.weights, race.assignment.clients
         owed, rows, bearings = race.awaited(), dict(race.counted), dict(self.bearings)
         awaited = {client: owed[client] for client in race.runners if client in owed}
-        replaced = {*drawn} - awaited.keys()
-        stand_ins = {client: own for client, own in self.stand_ins.items() if client not in replaced}
+        replaced, most = {*drawn} - awaited.keys(), _most_uses(race.plan.rule)
+        stand_ins = {
+            client: own for client, own in self.stand_ins.items() if client not in replaced and own.uses < most
+        }
         for client, parcel in race.counted.items():
             if parcel.row is not None and (then := bearings.get(parcel.version)):
                 stand_ins[client] = replace(parcel, row=parcel.row - then.centre, spread=then.spread, memory=None)
@@ -58,6 +64,7 @@ class LateUpdates:
             for client in race.runners:
                 if (own := stand_ins.get(client)) and own.row is not None:
                     rows[client] = replace(rows.get(client, own), row=now.carried(own.row, own.spread))
+                    stand_ins[client] = replace(own, uses=own.uses + 1)
         updates = updates_of(rows, weights)
         updates.dropped |= race.absent
         arrivals = {client: parcel.version for client, parcel in sorted(race.counted.items())}
@@ -92,6 +99,14 @@ class LateUpdates:
         )
         bearings = {v: Bearing(own["centre"].to(device), float(own["spread"])) for v, own in groups["bearing"].items()}
         return cls(held, stand_ins, bearings, float(state["clock"]))
+
+
+def _most_uses(rule: Rule) -> float:
+    return (
+        _USES_ON_RECORD
+        if any(part.follows_clients and (part.f or not part.needs_f) for part in rule.parts)
+        else math.inf
+    )
 
 
 def _number(value: float) -> Tensor:

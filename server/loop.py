@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 from hedgerow.algorithms import Algorithm, make_algorithm
 from hedgerow.attacks import make_attack
 from hedgerow.common.attributes import plugin_defines
-from hedgerow.common.errors import HedgerowError, InputError
+from hedgerow.common.errors import HedgerowError, InputError, listing
 from hedgerow.experiment.config import Config
 from hedgerow.experiment.migrations import as_first_read
 from hedgerow.experiment.plan import Plan
@@ -125,6 +125,10 @@ class RoundLoop:
             if not (reports := federation.evaluate(number, self.solver.values)):
                 return {}
         scores = combined(reports, self.plan) | {"scored_round": number}
+        if self.plan.config.wait_for < 1:
+            scores["unscored_sites"] = unscored = sorted({*range(self.plan.config.clients)} - reports.keys())
+            if unscored and self.finished:
+                log.warning("The final score leaves out clients %s, which gave none in time.", listing(unscored))
         last_held_out = self.plan.config.hold_out_rounds
         return on_unseen_rows(scores, self.statistics.scores, last_held_out) if last_held_out else scores
 

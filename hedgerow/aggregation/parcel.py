@@ -11,7 +11,7 @@ from hedgerow.strategies.state import entries_under, prefixed
 
 from .updates import Updates
 
-_NOTES = ("version", "refusal", "samples", "metrics", "not_before", "due", "spread")
+_NOTES = ("version", "refusal", "samples", "metrics", "not_before", "due", "spread", "uses")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Parcel:
     """When it arrives, on a simulated clock."""
     spread: float = 0.0
     """For a stand-in, that of its own round."""
+    uses: int = 0
+    """How many rounds have had this stand-in."""
 
     def state(self) -> dict[str, Tensor]:
         notes = json.dumps({key: getattr(self, key) for key in _NOTES}).encode()

@@ -42,8 +42,8 @@ class Checkpoint:
 
     @property
     def is_private(self) -> bool:
-        """Evidence is a sum of each client's own updates, from which some of its data can be recovered."""
-        return "evidence.notes" in self.strategy
+        """Evidence and late updates are single clients' own, from which some of their data can be recovered."""
+        return "evidence.notes" in self.strategy or "late.format" in self.strategy
 
     def state_on(self, device: torch.device) -> dict[str, Tensor]:
         return {key: value.to(device) if key in self.on_device else value for key, value in self.strategy.items()}

@@ -24,6 +24,7 @@ from .candidates import (
     backdoors,
     everyday_faults,
     framing_attacks,
+    late_attacks,
     leaving_early,
     named,
     quick_attacks,
@@ -93,7 +94,7 @@ def run_audit(
 
 def find_worst(runs: Runs, plan: Plan, budget: int) -> list[Finding]:
     """Each attack that ran at full length."""
-    certain = [*standard_attacks(plan), *everyday_faults(plan), *framing_attacks(plan)]
+    certain = [*standard_attacks(plan), *everyday_faults(plan), *framing_attacks(plan), *late_attacks(plan)]
     if not (found := search(runs, plan, certain, slow_attacks(plan), quick_attacks(plan), budget)):
         raise HedgerowError(f"no attack could be run: {next(iter(runs.failures.values()))}")
     tried = {finding.config.attack for finding in found}

@@ -78,6 +78,12 @@ _FAULTS = [
 _FALSE_SIZES = _each("own", "label-shift:claims=100")
 # Blame may take the whole run to build up, so these too run at full length.
 _FRAMING = _each("updates", "frame frame:scale=2 frame:victim=oddest,scale=-0.5,cover=0.5")
+# Where rounds close early, every other attack answers first. These hope to pass for slow devices instead.
+_LATE = [
+    *_each("own", "label-flip:late=3 sign-flip:late=10"),
+    *_each("updates", "ipm:epsilon=100,late=10 alie:late=3 drift:along=zero,length=1,late=3"),
+    *_each("updates", "drift:along=up,length=2,help=0.1,late=10"),
+]
 _BACKDOORS = [
     *_each("updates", "constrained-backdoor"),
     *_each("own", "backdoor:scale=1 model-replacement backdoor:trigger=blend,scale=1 distributed-backdoor:scale=1"),
@@ -139,6 +145,10 @@ def framing_attacks(plan: Plan) -> list[Candidate]:
     return usable(plan, _FRAMING)
 
 
+def late_attacks(plan: Plan) -> list[Candidate]:
+    return usable(plan, _LATE) if plan.config.wait_for < 1 else []
+
+
 def slow_attacks(plan: Plan) -> list[Candidate]:
     """Those that suit this task. A plugin's attack is among them, since it may be slow."""
     plugins = [named(name) for name, kind in ATTACKS.items() if not kind.__module__.startswith("hedgerow.")]
@@ -194,6 +204,8 @@ def variations(plan: Plan, candidate: Candidate) -> list[Candidate]:
             yield from ({key: f"{float(given[key]) * factor:g}"} for factor in (2, 0.5))
         if "seed" in ATTACKS[name].parameters() and given.get("along", "signs") == "signs":
             yield {"seed": int(given.get("seed", 0)) + 1}
+        if plan.config.wait_for < 1:
+            yield {"late": 2 * int(given.get("late", 0)) or 1}
         if "apart" in ATTACKS[name].parameters():
             yield from ({"layer": -1}, {"apart": "true"})
         if "blend" in ATTACKS[name].parameters():
