@@ -1,4 +1,5 @@
 import math
+from importlib.util import find_spec
 from statistics import median_low
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from hedgerow.common.errors import InputError
 from hedgerow.numerics.geometry import clipping_factors, row_norms
 from hedgerow.numerics.mean_shift import largest_cluster, largest_cluster_from_grid
 from hedgerow.strategies.context import RoundContext
@@ -50,6 +52,9 @@ class SignGuard(Rule):
     authors_code: bool = False
 
     def take_step(self, updates: Tensor, context: RoundContext, state: State) -> Step:
+        # Only ties need scikit-learn, so without this check a run could fail late.
+        if not find_spec("sklearn"):
+            raise InputError("signguard needs scikit-learn; install Hedgerow with its `fast` extra")
         random, state = next_draw(self, state)
         lengths = row_norms(updates)
         radius = median = float(np.median(lengths))

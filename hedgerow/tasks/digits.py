@@ -1,4 +1,4 @@
-from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,16 +11,18 @@ from .dataset import DATASETS, Dataset, Samples, Split
 
 @DATASETS.register("digits")
 class Digits(Dataset):
-    """1,797 handwritten digits of 8 x 8 pixels, shipped with scikit-learn. Every fifth is held out."""
+    """1,797 handwritten digits of 8 x 8 pixels, which come with Hedgerow. Every fifth is held out.
+
+    They are the test part of Alpaydin and Kaynak's "Optical Recognition of Handwritten Digits", from the UCI Machine
+    Learning Repository under CC BY 4.0, and the same as scikit-learn's.
+    """
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return (8, 8)
 
     def load(self, split: Split) -> Samples:
-        # Importing scikit-learn to read its file would cost each client process a second and 75 MB.
-        path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
-        table = np.loadtxt(str(path), np.uint8, delimiter=",")
+        table = np.loadtxt(Path(__file__).with_suffix(".csv.gz"), np.uint8, delimiter=",")
         pixels, labels = table[:, :-1], table[:, -1]
         held_out = np.arange(len(labels)) % 5 == 0
         everything = Samples(torch.tensor(pixels, dtype=torch.uint8).view(-1, 8, 8), torch.tensor(labels).long())

@@ -10,8 +10,6 @@ from importlib import import_module
 from inspect import isfunction, ismemberdescriptor
 from typing import Any
 
-import cloudpickle
-
 from hedgerow.common.errors import InputError
 from hedgerow.common.spec import REGISTRIES
 from hedgerow.common.user_code import resolve
@@ -20,6 +18,11 @@ from hedgerow.runs.user_code_hashes import factories_of, own_components
 from hedgerow.tasks import PARTITIONS
 
 from .changes import text_of
+
+try:
+    import cloudpickle
+except ImportError as error:
+    raise InputError("for sweeps and audits, install Hedgerow with its `server` or `report` extra") from error
 
 
 class _Packer(cloudpickle.Pickler):
