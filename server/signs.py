@@ -23,11 +23,11 @@ REFUSED = "its replies keep being refused; `hedgerow status` says why"
 JUMPED = "its updates have suddenly become much longer; check whether its labels or its data have changed"
 IGNORED = "the rule keeps giving it under half of the usual weight"
 # A sign counts once it is seen in so many of so many of the client's last rounds.
-_PATIENCE = {IGNORED: (8, 10)}
+_PATIENCE = {IGNORED: (8, 10), JUMPED: (3, 3)}
 _USUAL_PATIENCE = (3, 5)
 CLEARED_AFTER = 20
-# A jump is to this multiple of the client's own usual length, and to at least that of the round's median.
-_JUMP, _LONG = 2.0, 1.5
+# A jump passes these multiples of the client's usual length, of its longest of late, and of the round's median.
+_OVER_USUAL, _OVER_LONGEST, _OVER_OTHERS = 2.0, 1.25, 1.5
 _USUAL_OVER, _USUAL_FROM = 10, 3
 # One evaluation may fall by the first of these, and the median of three by the second: points, or a share of the loss.
 _FALLS = {"accuracy": (0.10, 0.05), "loss": (1.0, 0.5)}
@@ -49,8 +49,10 @@ class _Conduct:
     """From rounds without a jump, so that a lasting jump does not become the usual."""
 
     @property
-    def usual_length(self) -> float | None:
-        return median(self.lengths) if len(self.lengths) >= _USUAL_FROM else None
+    def length_limit(self) -> float | None:
+        if len(self.lengths) < _USUAL_FROM:
+            return None
+        return round(max(_OVER_USUAL * median(self.lengths), _OVER_LONGEST * max(self.lengths), _OVER_OTHERS), 2)
 
     @property
     def is_suspect(self) -> bool:
@@ -76,7 +78,7 @@ class DoubtWatch:
             about = {"client": client, "round": record["round"]}
             if client not in self.standing.doubted:
                 if sign and conduct.is_suspect:
-                    yield about | {"event": DOUBTED, "reason": sign, "usual_length": conduct.usual_length}
+                    yield about | {"event": DOUBTED, "reason": sign, "length_limit": conduct.length_limit}
             elif len(conduct.signs) == CLEARED_AFTER and not any(conduct.signs):
                 yield about | {"event": CLEARED}
 
@@ -99,8 +101,9 @@ class DoubtWatch:
 
     def _jumped(self, client: int, length: float) -> bool:
         conduct = self._conduct[client]
-        usual = self.standing.doubted.get(client, {}).get("usual_length") or conduct.usual_length
-        if not (jumped := usual is not None and length > max(_JUMP * usual, _LONG)):
+        # The log keeps a doubted client's limit, which a restart would otherwise learn from its bad rounds.
+        limit = self.standing.doubted.get(client, {}).get("length_limit") or conduct.length_limit
+        if not (jumped := limit is not None and length > limit):
             conduct.lengths.append(length)
         return jumped
 
@@ -119,7 +122,12 @@ class ScoreWatch:
         self._recent.append(score := sign * record[metric])
         steady, fell = sorted(self._recent)[(len(self._recent) - 1) // 2], self.standing.score_fell
         best = sign * fell["best"] if fell else self._best
-        sudden, lasting = (fall * (abs(best) if sign < 0 else 1) for fall in _FALLS[metric])
+        if metric == "loss":
+            sudden, lasting = (fall * abs(best) for fall in _FALLS[metric])
+        else:
+            # A score on few rows wanders, so a fall must also pass two standard errors.
+            chance = 2 * math.sqrt(max(steady * (1 - steady), 0) / (record.get("scored_rows") or math.inf))
+            sudden, lasting = (max(fall, chance) for fall in _FALLS[metric])
         self._best = max(best, steady)
         about = {"round": record["round"], "metric": metric, "value": float(f"{record[metric]:.4g}")}
         if fell and min(score, steady) >= best - lasting / 2:
