@@ -22,7 +22,7 @@ from .shards import WHOLE, Shard
 
 SWEEP_PRESETS = Path(__file__).parent / "presets"
 MAX_CELLS = 100_000
-FIGURES = ("partition", "attackers", "batch-size", "loss", "ranking")
+FIGURES = ("partition", "attackers", "batch-size", "loss", "ranking", "bytes")
 _OWN_KEYS = ("title", "figures", "tune", "labels", "grid")
 
 Source = str | Mapping[str, Any]
