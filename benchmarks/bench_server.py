@@ -23,9 +23,9 @@ from hedgerow.common import protocol
 from hedgerow.common.npy import read_npy, write_npy
 from hedgerow.engines.grpc import wire
 from hedgerow.engines.grpc.addresses import Address
-from hedgerow.engines.grpc.client import open_stream
 from hedgerow.engines.grpc.credentials import Credential
 from hedgerow.engines.grpc.enrolment import client_folder, enroll
+from hedgerow.engines.grpc.stream import open_stream
 from hedgerow.models.perceptron import perceptron
 from hedgerow.runs.records import read_metrics
 

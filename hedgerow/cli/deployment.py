@@ -1,4 +1,4 @@
-"""`hedgerow client`, `hedgerow budget` and `hedgerow enroll`."""
+"""`hedgerow client` and `hedgerow budget`."""
 
 import signal
 import sys
@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from hedgerow.common.errors import InputError, listing
+from hedgerow.common.errors import InputError
 from hedgerow.engines.grpc.addresses import DEFAULT_ADDRESS, Address
 
 from .console import log
@@ -54,9 +54,10 @@ def client(
     ] = False,
 ) -> None:
     """Join a federation, and train until its run ends."""
-    from hedgerow.engines.grpc.credentials import Credential
+    from hedgerow.engines.grpc.keeper import Keeper
 
-    address, own = Address.parse(server), credential and Credential.read(credential, "client")
+    address, keeper = Address.parse(server), credential and Keeper.open(credential)
+    own = keeper and keeper.credential
     if own and client_id not in (None, own.client):
         raise InputError(f"--id is {client_id}, but {credential} belongs to client {own.client}")
     client_id = own.client if own else client_id
@@ -101,7 +102,7 @@ def client(
         log.info(
             "The privacy budget of %s has %d of its %d rounds left.", own_budget.name, own_budget.left(), privacy_rounds
         )
-    take_part(participant, address, own, patience, insecure)
+    take_part(participant, address, keeper, patience, insecure)
     print(f"Client {client_id}: the run has finished.")
 
 
@@ -128,30 +129,3 @@ def _spending(spending: dict[float, int]) -> str:
     from hedgerow.numerics.privacy import composed_epsilon
 
     return f"sent {sent}, for epsilon {composed_epsilon(spending.items(), 1e-5):.3g} at delta 1e-05"
-
-
-def enroll(
-    directory: Annotated[Path, Argument(metavar="[DIR]", help="Where the credentials live.")] = Path("credentials"),
-    clients: Annotated[
-        int | None, Option(min=1, max=MAX_CLIENTS, metavar="N", help="Enrol clients 0 to N - 1.")
-    ] = None,
-    add: Annotated[
-        list[int] | None, Option(min=0, max=MAX_CLIENTS - 1, metavar="ID", help="Issue or replace a credential.")
-    ] = None,
-    revoke: Annotated[list[int] | None, Option(metavar="ID", help="End a credential, in a running server too.")] = None,
-) -> None:
-    """Write the server's certificate and a credential for each client.
-
-    With no options it enrols 20 clients in a new DIR, and lists those of an existing one. --clients leaves alone any
-    client that is enrolled or revoked already.
-    """
-    from hedgerow.engines.grpc import enrolment
-    from hedgerow.engines.grpc.credentials import CREDENTIAL, ROSTER
-
-    if not (clients or add or revoke or (directory / "server" / ROSTER).exists()):
-        clients = 20
-    roster = enrolment.enroll(directory, clients or 0, add or (), revoke or ())
-    print(f"Enrolled: {listing(client for client, serial in roster.items() if serial) or 'nobody'}")
-    if revoked := listing(client for client, serial in roster.items() if not serial):
-        print(f"Revoked: {revoked}")
-    print(f"The server needs {directory / 'server'}; client N needs {directory / 'client-N' / CREDENTIAL} alone.")

@@ -19,11 +19,12 @@ from hedgerow.client.participant import Participant
 from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.engines.grpc import wire
 from hedgerow.engines.grpc.addresses import Address
-from hedgerow.engines.grpc.client import open_stream, take_part
+from hedgerow.engines.grpc.client import take_part
 from hedgerow.engines.grpc.credentials import Credential, read_roster
 from hedgerow.engines.grpc.enrolment import enroll
 from hedgerow.engines.grpc.grid import StreamGrid
 from hedgerow.engines.grpc.server import StreamServer
+from hedgerow.engines.grpc.stream import open_stream
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the server's peak memory from /proc")
 
@@ -76,10 +77,22 @@ def test_strangers_and_impostors(commands):
         take_part(Participant(0, torch.device("cpu")), address, foreign, 30)
     with pytest.raises(HedgerowError, match="pass this client's with --credential"):
         take_part(Participant(0, torch.device("cpu")), address, None, 0.5)
-    for connection in silent_sockets:
-        with connection:
-            assert connection.recv(1) == b""
     assert all(not line["dropped"] for line in run.finish())
+    for connection in silent_sockets:
+        connection.close()
+
+
+def test_silent_connections_and_streams_are_closed(monkeypatch):
+    monkeypatch.setattr("hedgerow.engines.grpc.server.GREETING_SECONDS", 1)
+    enroll(Path("keys"), 1)
+    server = StreamServer(Address("127.0.0.1", 0), 1, 1000, Path("keys/server"))
+    try:
+        with socket.create_connection(server.address, timeout=30) as silent:
+            own = Credential.read(Path("keys/client-0"), "client")
+            until(lambda: fate(server.address, own) == grpc.StatusCode.DEADLINE_EXCEEDED)
+            assert silent.recv(1) == b""
+    finally:
+        server.stop()
 
 
 def test_strangers_cannot_use_up_the_servers_files(commands):
@@ -156,10 +169,9 @@ def test_one_credential_is_one_vote_whatever_it_claims(commands):
 
 @pytest.mark.parametrize("secure", [True, False])
 @pytest.mark.slow
-def test_silence_floods_and_oversized_replies(commands, secure):
+def test_floods_and_oversized_replies(commands, secure):
     run = Held(commands, secure)
     address, credential = run.site.address, run.site.credential(0)
-    assert fate(address, credential) == grpc.StatusCode.DEADLINE_EXCEEDED
     cut_off = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.CANCELLED)
     assert fate(address, credential, GREETING, *[b"x" * 20_000] * 50_000) in cut_off
     assert fate(address, credential, b"\xff" * 100) == grpc.StatusCode.INVALID_ARGUMENT

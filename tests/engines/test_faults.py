@@ -4,10 +4,7 @@ import json
 import sys
 import threading
 import time
-import weakref
 from pathlib import Path
-from queue import SimpleQueue
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -20,10 +17,10 @@ from hedgerow.client.participant import Participant
 from hedgerow.common.errors import InputError
 from hedgerow.engines.grpc import wire
 from hedgerow.engines.grpc.addresses import Address
-from hedgerow.engines.grpc.client import open_stream
 from hedgerow.engines.grpc.enrolment import enroll
-from hedgerow.engines.grpc.link import Link, LinkClosed
+from hedgerow.engines.grpc.link import LinkClosed
 from hedgerow.engines.grpc.server import StreamServer
+from hedgerow.engines.grpc.stream import open_stream
 from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.server import stragglers
@@ -111,7 +108,7 @@ def test_a_client_that_replies_without_reading_is_cut_off():
             next(requests)
             replies.put(wire.encode_response("query", wire.Response(values={"client": 0})))
             link = until(server.links)[0]
-            with pytest.raises(LinkClosed, match="without reading"):
+            with pytest.raises(LinkClosed, match="without being asked"):
                 for _ in range(50):
                     reply = link.ask(bytes(2**22))
                     replies.put(b"blind")
@@ -121,18 +118,19 @@ def test_a_client_that_replies_without_reading_is_cut_off():
 
 
 def test_a_link_keeps_no_reply_once_it_is_handed_on():
-    class Content:
-        pass
-
-    incoming = SimpleQueue()
-    link = Link(iter(incoming.get, None), SimpleNamespace(cancel=lambda: None), None)
-    reply = link.ask(b"request")
-    assert next(link.outgoing()) == b"request"
-    incoming.put(Content())
-    content = weakref.ref(reply.result(10))
-    del reply
-    until(lambda: content() is None, seconds=10)
-    incoming.put(None)
+    server = StreamServer(Address("127.0.0.1", 0), 1, 1000, None)
+    try:
+        with open_stream(server.address, None) as (requests, replies):
+            next(requests)
+            replies.put(wire.encode_response("query", wire.Response(values={"client": 0})))
+            reply = until(server.links)[0].ask(b"request")
+            assert next(requests) == b"request"
+            replies.put(b"content")
+            content, alone = reply.result(10), bytes(bytearray(9))
+            del reply
+            until(lambda: sys.getrefcount(content) == sys.getrefcount(alone), seconds=10)
+    finally:
+        server.stop()
 
 
 def test_the_deadline_names_who_is_missing(commands):

@@ -6,10 +6,20 @@ from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
+from hedgerow.common.errors import InputError, listing
+
 from .addresses import Address
 
+ACROSS_ACCOUNTS = "pass --credential, or trust whoever it is with --insecure"
 _TABLES = Path("/proc/net")
 _ESTABLISHED = "01"
+
+
+def is_own_server(address: Address) -> bool:
+    """Raises for another account's. False if the system does not show whose it is, as when it has just left."""
+    if strangers := strangers_at(address):
+        raise InputError(f"another account (user id {listing(strangers)}) listens on {address}; {ACROSS_ACCOUNTS}")
+    return strangers is not None
 
 
 def strangers_at(end: Address, facing: Address | None = None) -> set[int] | None:

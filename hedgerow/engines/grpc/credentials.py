@@ -1,25 +1,26 @@
 """Credential files, and the roster of those that a server admits."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cryptography import x509
-from cryptography.hazmat.primitives import serialization
+from pydantic import TypeAdapter, ValidationError
 
 from hedgerow.common.errors import InputError
 from hedgerow.common.files import write_atomically, writing
 from hedgerow.experiment.sources import FORMAT_VERSION, require_version
 
+from . import certificates
+
 CREDENTIAL = "credential.json"
 ROSTER = "roster.json"
-# A federation's own authority signs this name for its server alone, so the server's host name does not matter.
-SERVER_NAME = "hedgerow-server"
+RENEWALS = "renewals.json"
+DEFAULT_DAYS = 365
 _MAX_BYTES = 16 * 2**20
 
 Roster = dict[int, str | None]
-"""Each client's one valid certificate, by serial number; None once revoked."""
+"""Each client's one valid enrolment, by the serial number of its first certificate; None once revoked."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,8 +36,9 @@ class Credential:
         path = path / CREDENTIAL if path.is_dir() else path
         try:
             credential = cls(**_read(path))
-            serialization.load_pem_private_key(credential.key.encode(), None)
-            x509.load_pem_x509_certificates((credential.certificate + credential.authority).encode())
+            certificates.load(credential.authority)
+            if certificates.public_key(credential.key) != certificates.certified_key(credential.certificate):
+                raise ValueError("its key is not its certificate's")
             holder = credential.holder.partition("-")[0]
         except InputError:
             raise
@@ -49,15 +51,58 @@ class Credential:
     def write(self, folder: Path) -> None:
         with writing(folder):
             folder.mkdir(mode=0o700, exist_ok=True)
-        _write(folder / CREDENTIAL, asdict(self))
+        self.write_file(folder / CREDENTIAL)
+
+    def write_file(self, path: Path) -> None:
+        _write(path, asdict(self))
+
+    @property
+    def ends(self) -> float:
+        return certificates.end_of(self.certificate)
 
     @property
     def client(self) -> int:
         return int(self.holder.removeprefix("client-"))
 
 
-def serial_of(certificate: bytes) -> str:
-    return f"{x509.load_pem_x509_certificate(certificate).serial_number:x}"
+@dataclass
+class Change:
+    event: str
+    """"enrolled" or "revoked"."""
+    clients: list[int]
+    at: float
+    by: str
+    ends: float | None = None
+
+
+@dataclass
+class Register:
+    """All that the roster's file holds."""
+
+    clients: Roster = field(default_factory=dict)
+    days: float = DEFAULT_DAYS
+    """How long a client's certificate lasts, from its enrolment or its renewal."""
+    changes: list[Change] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Register":
+        content = _read(folder / ROSTER)
+        try:
+            return _REGISTER.validate_python({"clients": None} | content)
+        except ValidationError:
+            raise InputError(f"{folder / ROSTER} is not a Hedgerow roster") from None
+
+    def write(self, folder: Path) -> None:
+        _write(folder / ROSTER, asdict(self) | {"clients": dict(sorted(self.clients.items()))})
+
+    def ends(self, renewals: dict[str, float]) -> dict[int, float]:
+        """When each enrolled client's certificate ends. Those from before they had an end are left out."""
+        first = {client: change.ends for change in self.changes for client in change.clients}
+        valid = ((client, serial, first.get(client)) for client, serial in self.clients.items() if serial)
+        return {client: max(end, renewals.get(serial, 0)) for client, serial, end in valid if end}
+
+
+_REGISTER = TypeAdapter(Register)
 
 
 def server_folder(path: Path) -> Path:
@@ -66,14 +111,19 @@ def server_folder(path: Path) -> Path:
 
 
 def read_roster(folder: Path) -> Roster:
-    clients = _read(folder / ROSTER).get("clients")
-    if not isinstance(clients, dict) or not all(client.isdecimal() for client in clients):
-        raise InputError(f"{folder / ROSTER} is not a Hedgerow roster")
-    return {int(client): serial for client, serial in clients.items()}
+    return Register.read(folder).clients
 
 
-def write_roster(folder: Path, roster: Roster) -> None:
-    _write(folder / ROSTER, {"clients": dict(sorted(roster.items()))})
+def read_renewals(folder: Path) -> dict[str, float]:
+    """The end of each enrolment's latest certificate. This is for information: nobody is admitted or refused by it."""
+    try:
+        return {serial: float(end) for serial, end in _read(folder / RENEWALS)["ends"].items()}
+    except (InputError, KeyError, AttributeError, TypeError, ValueError):
+        return {}
+
+
+def write_renewals(folder: Path, ends: dict[str, float]) -> None:
+    _write(folder / RENEWALS, {"ends": ends})
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,72 +1,108 @@
 """A federation's own certificate authority: issuing and revoking credentials."""
 
+import time
 from collections.abc import Iterable
-from datetime import datetime, timezone
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
-
 from hedgerow.common.errors import InputError, listing
+from hedgerow.common.files import write_atomically, writing
 from hedgerow.common.locking import exclusive
+from hedgerow.runs.event_log import account
 
-from .credentials import CREDENTIAL, ROSTER, SERVER_NAME, Credential, Roster, read_roster, serial_of, write_roster
+from . import certificates
+from .certificates import DAY
+from .credentials import CREDENTIAL, ROSTER, Change, Credential, Register, Roster
 
-# A board with no clock boots in 1970, and the roster, not a date, ends a credential.
-_VALID = datetime(1970, 1, 1, tzinfo=timezone.utc), datetime(9999, 12, 31, tzinfo=timezone.utc)
+CERTIFICATE = "certificate.pem"
+SERVER_DAYS, AUTHORITY_DAYS = 3 * 365, 10 * 365
 
 
 def client_folder(directory: Path, client: int) -> Path:
     return directory / f"client-{client}"
 
 
-def enroll(directory: Path, clients: int = 0, add: Iterable[int] = (), revoke: Iterable[int] = ()) -> Roster:
-    """Enrol each of the first `clients` that never was; give those in `add` a new credential; end those in `revoke`."""
+def enroll(
+    directory: Path,
+    clients: int = 0,
+    add: Iterable[int] = (),
+    revoke: Iterable[int] = (),
+    *,
+    days: float | None = None,
+    site_key: Any = None,
+) -> Roster:
+    """Enrol each of the first `clients` that never was; give those in `add` a new credential; end those in `revoke`.
+
+    `days` becomes the life of every client's certificate from now on. With a `site_key`, the public half of a key that
+    its site made, the one client in `add` gets only a certificate.
+    """
     add, revoke, server = set(add), set(revoke), directory / "server"
     if add & revoke:
         raise InputError(f"cannot both add and revoke client {listing(add & revoke)}")
-    if not clients and not (server / ROSTER).exists():
+    if site_key and len(add) != 1:
+        raise InputError("a request is for one client; name it with --add ID")
+    if not (clients or site_key or (server / ROSTER).exists()):
         raise InputError(f"nobody is enrolled in {directory}; start a federation there with --clients N")
     with exclusive(directory):
-        roster = read_roster(server) if (server / ROSTER).exists() else {}
+        register = Register.read(server) if (server / ROSTER).exists() else Register()
+        roster, register.days, now = register.clients, days or register.days, time.time()
         if strangers := revoke - roster.keys():
             raise InputError(f"client {listing(strangers)} is not enrolled in {directory}")
         if newcomers := sorted(add | (set(range(clients)) - roster.keys())):
-            if not roster and not (directory / "authority" / CREDENTIAL).exists():
-                _issue("authority", None).write(directory / "authority")
-            authority = Credential.read(directory / "authority", "authority")
-            if not (server / CREDENTIAL).exists():
-                _issue("server", authority).write(server)
+            authority, ends = _authority(directory, is_new=not roster), int(now + register.days * DAY)
             for client in newcomers:
-                credential = _issue(f"client-{client}", authority)
-                credential.write(client_folder(directory, client))
-                roster[client] = serial_of(credential.certificate.encode())
-        if newcomers or revoke:
-            write_roster(server, roster := roster | dict.fromkeys(revoke))
+                own = site_key if client in add else None
+                roster[client] = _enrol(client_folder(directory, client), authority, ends, own)
+            register.changes.append(Change("enrolled", newcomers, now, account(), ends))
+        if ended := sorted(client for client in revoke if roster[client]):
+            roster |= dict.fromkeys(ended)
+            register.changes.append(Change("revoked", ended, now, account()))
+        if newcomers or ended or days:
+            register.write(server)
     return roster
 
 
-def _issue(holder: str, authority: Credential | None) -> Credential:
-    key = ec.generate_private_key(ec.SECP256R1())
-    signer: Any = serialization.load_pem_private_key(authority.key.encode(), None) if authority else key
-    builder = (
-        x509.CertificateBuilder(
-            _name("authority"), _name(holder), key.public_key(), x509.random_serial_number(), *_VALID
-        )
-    ).add_extension(x509.BasicConstraints(ca=authority is None, path_length=None), critical=True)
-    if holder == "server":
-        builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
-    if authority:
-        usage = ExtendedKeyUsageOID.SERVER_AUTH if holder == "server" else ExtendedKeyUsageOID.CLIENT_AUTH
-        builder = builder.add_extension(x509.ExtendedKeyUsage([usage]), critical=False)
-    pem = serialization.Encoding.PEM
-    certificate = builder.sign(signer, hashes.SHA256()).public_bytes(pem).decode()
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()).decode()
-    return Credential(holder, certificate, private, authority.certificate if authority else certificate)
+def renew_server(directory: Path) -> None:
+    """Extend the server's certificate and the authority's. Both keep their keys, so every credential stays valid."""
+    with exclusive(directory):
+        server = Credential.read(directory / "server", "server")
+        authority = Credential.read(directory / "authority", "authority")
+        if authority.ends < time.time() + AUTHORITY_DAYS * DAY:
+            authority = _signed("authority", authority.key, AUTHORITY_DAYS, None)
+            authority.write(directory / "authority")
+        _signed("server", server.key, SERVER_DAYS, authority).write(directory / "server")
 
 
-def _name(holder: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"hedgerow {holder}")])
+def _authority(directory: Path, is_new: bool) -> Credential:
+    """It also gives the server a credential if that has none."""
+    if is_new and not (directory / "authority" / CREDENTIAL).exists():
+        _signed("authority", certificates.new_key(), AUTHORITY_DAYS, None).write(directory / "authority")
+    authority = Credential.read(directory / "authority", "authority")
+    if authority.ends < time.time():
+        raise InputError(f"the authority's certificate has expired; run `hedgerow enroll {directory} --renew-server`")
+    if not (directory / "server" / CREDENTIAL).exists():
+        _signed("server", certificates.new_key(), SERVER_DAYS, authority).write(directory / "server")
+    return authority
+
+
+def _signed(holder: str, key: str, days: float, authority: Credential | None) -> Credential:
+    ends, signer = time.time() + days * DAY, authority.key if authority else key
+    certificate = certificates.issue(holder, certificates.public_key(key), ends, "authority", signer)
+    return Credential(holder, certificate, key, authority.certificate if authority else certificate)
+
+
+def _enrol(folder: Path, authority: Credential, ends: float, site_key: Any) -> str:
+    """Fill a client's folder, and return the serial number for the roster."""
+    key = "" if site_key else certificates.new_key()
+    public = site_key or certificates.public_key(key)
+    certificate = certificates.issue(folder.name, public, ends, "authority", authority.key)
+    with writing(folder):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if site_key:
+            write_atomically(folder / CERTIFICATE, (certificate + authority.certificate).encode())
+        else:
+            replace(authority, holder=folder.name, certificate=certificate, key=key).write(folder)
+        # What an earlier enrolment left no longer works.
+        (folder / (CREDENTIAL if site_key else CERTIFICATE)).unlink(missing_ok=True)
+    return certificates.enrolment_of(certificate)

@@ -2,31 +2,53 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, RecordDict
 
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError
-from hedgerow.experiment.plan import Plan
 from hedgerow.flower.messages import Answer
 from hedgerow.numerics.columns import load_compiler
 from hedgerow.runs.heartbeat import Presence
-from hedgerow.server.relay import RelayGrid
-from hedgerow.server.requests import largest_reply
+from hedgerow.server.loop import RoundLoop
+from hedgerow.server.relay import NOT_CONNECTED, RelayGrid
+from hedgerow.server.requests import briefing, largest_reply
 
 from . import wire
 from .addresses import Address
 from .allocator import Allocator
 from .link import Link
-from .server import GREETING_SECONDS, StreamServer
+from .server import StreamServer
 
 log = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS, _LINGER_SECONDS = 2, 30
+
+
+class _Owed(NamedTuple):
+    link: Link
+    reply: Future[bytes]
+    kind: str
+    keys: Sequence[str]
+    timeout: float
+    deadline: float
+
+    def answer(self) -> Answer | None:
+        if not self.reply.done():
+            # Closed, so that its late reply cannot pass for the next round's. It may connect again.
+            self.link.close(grpc.StatusCode.DEADLINE_EXCEEDED, f"no reply within {self.timeout:g} s")
+            return None
+        if failure := self.reply.exception():
+            return Error(0, str(failure))
+        return _decode(self.kind, self.reply.result(), self.keys)
 
 
 class StreamGrid(RelayGrid):
@@ -35,6 +57,9 @@ class StreamGrid(RelayGrid):
         self.server, self._allocator, self._patience = server, Allocator(round_bytes), patience
         self._asked_at: dict[int, float] = {}
         self._took: dict[int, float] = {}
+        self._owed: dict[int, _Owed] = {}
+        self._unreachable: dict[int, Answer] = {}
+        self._arrival = threading.Event()
 
     def presence(self) -> Presence:
         server, awaited, seconds = self.server, self._asked_at.copy(), self._took.copy()
@@ -47,6 +72,7 @@ class StreamGrid(RelayGrid):
             reply_seconds=seconds,
             credentials=server.credentials and str(server.credentials.resolve()),
             paused=server.roster_trouble,
+            expiring=server.admission.expiring() if server.admission else {},
         )
 
     def _time(self, client: int, reply: Future[bytes]) -> None:
@@ -77,55 +103,89 @@ class StreamGrid(RelayGrid):
             time.sleep(0.1)
 
     def exchange(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> dict[int, Answer]:
-        links = self._admitted()
-        replies = self._ask(kind, requests, links)
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        owed = self._ask(kind, requests, timeout)
+        deadline, unanswered = max((each.deadline for each in owed.values()), default=0), [*owed.values()]
         # In slices: a signal that lands just as a wait begins, or on another thread, does not end that wait.
-        while (left := deadline - time.monotonic()) > 0 and wait(replies.values(), min(left, 0.1)).not_done:
+        while unanswered and (left := deadline - time.monotonic()) > 0:
+            wait([each.reply for each in unanswered], min(left, 0.1))
+            unanswered = [each for each in unanswered if not each.reply.done()]
             self._allocator.trim()
-        self._allocator.trim()
-        answers: dict[int, Answer] = {}
-        for client in list(replies):
-            # Taken out, so that each reply's bytes are freed once it is decoded.
-            if not (reply := replies.pop(client)).done():
-                # Closed, so that its late reply cannot pass for the next round's. It may connect again.
-                links[client].close(grpc.StatusCode.DEADLINE_EXCEEDED, f"no reply within {timeout:g} s")
-            elif failure := reply.exception():
-                answers[client] = Error(0, str(failure))
-            else:
-                keys = list(requests[client].array_records.get(protocol.ARRAYS, {}))
-                answers[client] = _decode(kind, reply.result(), keys)
-        return answers
+        # Taken out, so that each reply's bytes are freed once it is decoded.
+        answers = {client: owed.pop(client).answer() for client in list(owed)}
+        return {client: answer for client, answer in answers.items() if answer is not None}
 
-    def _ask(
-        self, kind: str, requests: Mapping[int, RecordDict], links: Mapping[int, Link]
-    ) -> dict[int, Future[bytes]]:
+    def send(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> None:
+        owed = self._ask(kind, requests, timeout)
+        self._owed |= owed
+        self._unreachable |= dict.fromkeys(requests.keys() - owed.keys(), NOT_CONNECTED)
+        for each in owed.values():
+            each.reply.add_done_callback(lambda _: self._arrival.set())
+
+    def receive(self, seconds: float) -> dict[int, Answer | None]:
+        deadline = time.monotonic() + seconds
+        while True:
+            self._arrival.clear()
+            now = time.monotonic()
+            ended = [client for client, each in self._owed.items() if each.reply.done() or each.deadline <= now]
+            if ended or self._unreachable or now >= deadline:
+                break
+            self._arrival.wait(min(deadline - now, 0.1))
+        self._allocator.trim()
+        # A reply that comes rounds later may come from a client that has been revoked since.
+        admitted = self.server.expected() if ended and self.server.credentials else None
+        unreachable, self._unreachable = self._unreachable, {}
+        answers = {client: self._owed.pop(client).answer() for client in ended}
+        revoked = {
+            c: Error(0, "its credential was revoked") for c in ended if admitted is not None and c not in admitted
+        }
+        return {**unreachable, **answers, **revoked}
+
+    def _ask(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> dict[int, _Owed]:
+        links, timeout = self._admitted(), math.inf if timeout is None else timeout
         # Clients usually share one request, which is then encoded once.
         distinct = {id(content): content for content in requests.values()}
         encoded = {key: _encode(kind, content) for key, content in distinct.items()}
-        replies = {c: links[c].ask(encoded[id(content)]) for c, content in requests.items() if c in links}
-        for client, reply in replies.items() if kind == protocol.TRAIN else ():
-            self._time(client, reply)
-        return replies
+        keys = {key: list(content.array_records.get(protocol.ARRAYS, {})) for key, content in distinct.items()}
+        owed, deadline = {}, time.monotonic() + timeout
+        for client, content in requests.items():
+            if link := links.get(client):
+                owed[client] = _Owed(link, link.ask(encoded[id(content)]), kind, keys[id(content)], timeout, deadline)
+                if kind == protocol.TRAIN:
+                    self._time(client, owed[client].reply)
+        return owed
 
-    def dismiss(self) -> None:
-        """Tell the clients that the run is over."""
-        farewell = wire.encode_request(wire.Request(wire.DISMISS))
-        wait([link.ask(farewell) for link in self.server.links().values()], GREETING_SECONDS)
+    def dismiss(self, linger: bool = False) -> None:
+        """Tell the clients that the run is over. `linger` gives a long request the time to get out of the way."""
+        started, links = time.monotonic(), list(self.server.links(with_newcomers=True).values())
+        for link in links:
+            link.dismiss()
+        while links := [link for link in links if not link.verdict]:
+            waited, is_busy = time.monotonic() - started, any(link.is_busy for link in links)
+            if waited > (_LINGER_SECONDS if linger and is_busy else _FAREWELL_SECONDS):
+                return
+            time.sleep(0.005)
 
 
 @contextmanager
-def listening(plan: Plan, address: Address, credentials: Path | None, insecure: bool = False) -> Iterator[StreamGrid]:
+def listening(
+    loop: RoundLoop, address: Address, credentials: Path | None, insecure: bool = False, grows: bool = False
+) -> Iterator[StreamGrid]:
     """Clients are dismissed if the block ends well, and otherwise left waiting for a restart."""
+    plan = loop.plan
     values = plan.layout.size * plan.config.per_round
     if plan.device.type == "cpu":
         # Before any client is kept waiting by it.
         load_compiler(values)
-    server = StreamServer(address, plan.config.clients, largest_reply(plan), credentials, insecure)
+    server = StreamServer(
+        *(address, plan.config.clients, largest_reply(plan), credentials, insecure),
+        briefing=briefing(plan),
+        run=loop.directory.path if plan.deployed else None,
+        grows=grows,
+    )
     try:
         grid = StreamGrid(server, 4 * values, plan.config.join_timeout)
         yield grid
-        grid.dismiss()
+        grid.dismiss(linger=plan.deployed)
     finally:
         server.stop()
 

@@ -32,7 +32,7 @@ def run_on_processes(loop: RoundLoop) -> dict[str, Any]:
         credentials = Path(folder)
         enroll(credentials, config.clients)
         try:
-            with listening(loop.plan, Address("127.0.0.1", 0), credentials / "server") as grid:
+            with listening(loop, Address("127.0.0.1", 0), credentials / "server") as grid:
                 with loop.signals.welcome():
                     for client in range(config.clients):
                         arguments = config, grid.server.address, client_folder(credentials, client)

@@ -1,207 +1,335 @@
 """Listening on Flower's gRPC stream, and deciding who is let in."""
 
+import asyncio
 import logging
-import sys
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, TypeVar
 
 import grpc
 
+from hedgerow import __version__
 from hedgerow.common import protocol
 from hedgerow.common.errors import InputError, excerpt, listing
+from hedgerow.runs.event_log import log_event, timestamp
 
-from . import wire
+from . import liveness, wire
 from .accounts import strangers_at
 from .addresses import Address
-from .credentials import Credential, Roster, read_roster, serial_of
-from .link import Link
+from .admission import Admission, Identity
+from .certificates import DAY
+from .credentials import Roster
+from .link import Link, Pacing
+from .renewing import renew
+from .sockets import connection_limit, hang_up, peer_address
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-GREETING_SECONDS = 5
-_SPARE_STREAMS = 64
-_SPARE_CONNECTIONS = 1024
-_OWN_FILES = 128
-_GREETING = wire.encode_request(wire.Request(protocol.QUERY, config={protocol.PROTOCOL: protocol.VERSION}))
+GREETING_SECONDS = 20
+_SPARE_CONNECTIONS = 2048
+_SWEEP_SECONDS = 0.5
+_STATUS_GRACE_SECONDS = 1
+_RENEWALS_A_SWEEP = 50
+_GREETING = wire.encode_request(
+    wire.Request(protocol.QUERY, config={protocol.PROTOCOL: protocol.VERSION, wire.BEATS: True})
+)
+
+
+@dataclass(eq=False)
+class _Guest:
+    link: Link
+    peer: Address
+    identity: Identity | None
+    client: int | None = None
+    greeted: bool = False
+    renews_from: float = float("inf")
+    """When a renewal may next be offered."""
 
 
 class StreamServer:
     """With credentials, TLS refuses strangers before any of our code runs, and a certificate is the client's id.
 
     Without them, a server on loopback admits the processes of its own account, or anyone's if it is `insecure`.
+    All streams share one thread's event loop, and the rounds are played outside it.
     """
 
     def __init__(
-        self, address: Address, clients: int, reply_bytes: int, credentials: Path | None, insecure: bool = False
+        self,
+        address: Address,
+        clients: int,
+        reply_bytes: int,
+        credentials: Path | None,
+        insecure: bool = False,
+        *,
+        briefing: Mapping[str, str] = {},
+        run: Path | None = None,
+        grows: bool = False,
     ) -> None:
-        self.clients, self.credentials = clients, credentials
+        """A check is told the `briefing`, and `run` holds the log. If it `grows`, any enrolled client may connect."""
+        self.clients, self.credentials, self.briefing, self.run = clients, credentials, briefing, run
+        self.grows = grows and bool(credentials)
         self.own_account_only = address.is_loopback and not (credentials or insecure)
-        self._roster = read_roster(credentials) if credentials else {}
-        self.roster_trouble: str | None = None
-        """Why the roster could not be read at the last try."""
-        self._links: dict[int, Link] = {}
-        self._greeting: dict[Link, float] = {}
-        self._lock = threading.Lock()
-        self._stopped = threading.Event()
-        streams = 2 * clients + _SPARE_STREAMS
-        handler = {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._join)}
-        self._server = grpc.server(
-            ThreadPoolExecutor(streams),
-            [grpc.method_handlers_generic_handler(wire.SERVICE, handler)],
-            options=_options(reply_bytes, _connection_limit(streams + _SPARE_CONNECTIONS)),
-            maximum_concurrent_rpcs=streams,
-        )
-        self.address = Address(address.host, self._bind(address))
+        self.admission = Admission(credentials) if credentials else None
+        self._guests: set[_Guest] = set()
+        self._seats: dict[int, _Guest] = {}
         self._refused_accounts: set[int] = set()
-        self._server.start()
-        threading.Thread(target=self._close_silent_streams, daemon=True).start()
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._pacing = Pacing(reply_bytes)
+        self._keep_records()
+        _in_loop(self._start(address, reply_bytes))
+        self._sweeper = threading.Thread(target=self._keep_sweeping, daemon=True)
+        self._sweeper.start()
 
-    def _bind(self, address: Address) -> int:
+    async def _start(self, address: Address, reply_bytes: int) -> None:
+        seats = max(self.clients, len(self.roster()))
+        if (connections := connection_limit(2 * seats + _SPARE_CONNECTIONS)) < self.clients:
+            log.warning("the limit on open files admits only %d clients; raise it with `ulimit -n`", connections)
+        handlers = {
+            wire.METHOD: grpc.stream_stream_rpc_method_handler(self._join),
+            wire.CHECK: grpc.stream_unary_rpc_method_handler(self._check),
+        }
+        service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
+        self._server = server = grpc.aio.server(handlers=[service], options=_options(reply_bytes, connections))
         try:
-            if self.credentials is None:
-                return self._server.add_insecure_port(str(address))
-            own = Credential.read(self.credentials, "server")
-            keys = [(own.key.encode(), own.certificate.encode())]
-            tls = grpc.ssl_server_credentials(keys, own.authority.encode(), require_client_auth=True)
-            return self._server.add_secure_port(str(address), tls)
+            tls = self.admission and self.admission.tls()
+            port = server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))
         except RuntimeError as error:
             raise InputError(
                 f"cannot listen on {address}: the port is taken, or the host is not this machine"
             ) from error
+        self.address = Address(address.host, port)
+        await server.start()
+
+    @property
+    def roster_trouble(self) -> str | None:
+        return self.admission and self.admission.trouble
 
     def roster(self) -> Roster:
         """As on disk now. While the file cannot be read, this is the last good one and `roster_trouble` is set."""
-        try:
-            # The last heartbeat comes after the stop, when throwaway credentials are gone.
-            if self.credentials and not self._stopped.is_set():
-                self._roster, self.roster_trouble = read_roster(self.credentials), None
-        except InputError as error:
-            self.roster_trouble = str(error)
-        return self._roster
+        # The last heartbeat comes after the stop, when throwaway credentials are gone.
+        if self.admission and not self._stopped.is_set():
+            self.admission.refresh()
+        return self.admission.register.clients if self.admission else {}
 
     def expected(self) -> set[int]:
         """The seats that somebody could take."""
         roster = self.roster()
         return {client for client in range(self.clients) if roster.get(client) or not self.credentials}
 
-    def links(self) -> dict[int, Link]:
-        """The admitted clients. One whose credential has been revoked since is closed here."""
-        roster = self.roster()
-        with self._lock:
-            links = {client: link for client, link in self._links.items() if link not in self._greeting}
-        for client, link in links.items():
-            if roster.get(client) != link.serial:
-                link.close(grpc.StatusCode.PERMISSION_DENIED, "its credential was revoked")
-        return {client: link for client, link in links.items() if not link.verdict}
+    def links(self, *, with_newcomers: bool = False) -> dict[int, Link]:
+        """The admitted clients. One whose credential has ended since is closed here.
+
+        Newcomers were enrolled after the run's seats were counted.
+        """
+        self.roster()
+        seated = self._seated()
+        for guest in seated.values():
+            if objection := self._objection(guest.identity):
+                guest.link.close(grpc.StatusCode.PERMISSION_DENIED, objection)
+        return {c: g.link for c, g in seated.items() if not g.link.verdict and (with_newcomers or c < self.clients)}
 
     def connected(self) -> list[int]:
         """As `links`, but it closes none."""
-        with self._lock:
-            return sorted(c for c, link in self._links.items() if not (link.verdict or link in self._greeting))
+        return sorted(client for client in self._seated() if client < self.clients)
 
     def stop(self) -> None:
         """Clients are told only that the server is away, so they wait for it to come back."""
         self._stopped.set()
-        with self._lock:
-            links = [*self._links.values(), *self._greeting]
-        for link in links:
-            link.close(grpc.StatusCode.UNAVAILABLE, "the server stopped")
-        self._server.stop(grace=1).wait()
+        self._sweeper.join()
+        for guest in self._everyone():
+            guest.link.close(grpc.StatusCode.UNAVAILABLE, "the server stopped")
+        _in_loop(self._server.stop(grace=1))
+        self._keep_records()
 
-    def _join(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        serial = client = None
-        if self.credentials:
-            peer: Any = context.auth_context()
-            serial = serial_of(peer["x509_pem_cert"][0])
-            client = next((c for c, valid in self.roster().items() if valid == serial), None)
+    def _everyone(self) -> list[_Guest]:
+        with self._lock:
+            return list(self._guests)
+
+    def _seated(self) -> dict[int, _Guest]:
+        with self._lock:
+            return {client: guest for client, guest in self._seats.items() if guest.greeted and not guest.link.verdict}
+
+    def _objection(self, identity: Identity | None) -> str | None:
+        return self.admission.objection(identity) if self.admission and identity else None
+
+    def _record(self, event: str, client: int | None, **details: Any) -> None:
+        if self.run:
+            log_event(self.run, event, client=client, **details)
+
+    def _keep_records(self) -> None:
+        if self.admission:
+            self.admission.keep_records(self.run)
+
+    async def _join(self, _: object, context: Any) -> None:
+        identity = await self._admit(context)
+        guest = _Guest(link := Link(context, self._pacing), peer_address(context.peer()), identity)
+        with self._lock:
+            self._guests.add(guest)
+        try:
+            if identity:
+                # Seated at once, so that one credential never holds two streams, even silent ones.
+                self._seat(identity.client, guest)
+            link.ask(_GREETING).add_done_callback(lambda reply: self._greeted(guest, reply))
+            try:
+                await link.run()
+            finally:
+                self._record_end(guest)
+            assert link.verdict
+            await _end(context, *link.verdict)
+        finally:
+            with self._lock:
+                self._guests.remove(guest)
+
+    def _record_end(self, guest: _Guest) -> None:
+        if guest.link.verdict and not self._stopped.is_set() and not guest.link.is_dismissed:
+            event, address = ("left", None) if guest.greeted else ("refused", str(guest.peer))
+            self._record(event, guest.client, reason=guest.link.verdict[1], address=address)
+
+    async def _check(self, _: object, context: Any) -> bytes:
+        """What a site needs to test itself. Nothing is read from it, and it takes no seat."""
+        if (identity := await self._admit(context)) and not self._has_seat(identity.client):
+            await _end(context, grpc.StatusCode.INVALID_ARGUMENT, self._no_seat(identity.client))
+        about = {protocol.PROTOCOL: protocol.VERSION, wire.RELEASE: __version__, wire.CLOCK: time.time()}
+        return wire.encode_request(wire.Request(protocol.QUERY, config={**about, **self.briefing}))
+
+    async def _admit(self, context: Any) -> Identity | None:
+        """Ends the call of one that may not come in."""
+        identity, refusal, peer = None, None, peer_address(context.peer())
+        if self.admission:
+            identity = Identity.of(context.auth_context()["x509_pem_cert"][0].decode())
+            self.roster()
             if self.roster_trouble:
-                context.abort(grpc.StatusCode.UNAVAILABLE, "the server cannot read its roster just now")
-            if client is None:
-                context.abort(grpc.StatusCode.PERMISSION_DENIED, "its credential was revoked")
+                refusal = grpc.StatusCode.UNAVAILABLE, "the server cannot read its roster just now"
+            elif objection := self._objection(identity):
+                refusal = grpc.StatusCode.PERMISSION_DENIED, objection
+            else:
+                self.admission.note(identity)
         elif self.own_account_only:
-            self._require_own_account(context)
-        link = Link(incoming, context, serial)
-        with self._lock:
-            self._greeting[link] = time.monotonic() + GREETING_SECONDS
-        if client is not None:
-            # Seated at once, so that one credential never holds two streams, even silent ones.
-            self._seat(client, link)
-        link.ask(_GREETING).add_done_callback(lambda reply: self._greeted(link, client, reply))
-        yield from link.outgoing()
-        assert link.verdict
-        context.abort(*link.verdict)
+            refusal = await asyncio.to_thread(self._account_refusal, peer)
+        if refusal:
+            self._record("refused", identity and identity.client, reason=refusal[1], address=str(peer))
+            await _end(context, *refusal)
+        return identity
 
-    def _require_own_account(self, context: grpc.ServicerContext) -> None:
-        strangers = strangers_at(Address.parse(unquote(context.peer()).partition(":")[2]), facing=self.address)
+    def _account_refusal(self, peer: Address) -> tuple[grpc.StatusCode, str] | None:
+        strangers = strangers_at(peer, facing=self.address)
         advice = "use credentials from `hedgerow enroll`, or start the server with --insecure"
         if strangers is None:
             # Worth another try: the system's table can miss a socket while others come and go.
-            context.abort(grpc.StatusCode.UNAVAILABLE, f"the server cannot tell which account this is; {advice}")
-        elif strangers:
-            if strangers - self._refused_accounts:
-                self._refused_accounts |= strangers
-                log.warning("refused a client of another account (user id %s)", listing(strangers))
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, f"it admits only its own account's processes; {advice}")
+            return grpc.StatusCode.UNAVAILABLE, f"the server cannot tell which account this is; {advice}"
+        if not strangers:
+            return None
+        if strangers - self._refused_accounts:
+            self._refused_accounts |= strangers
+            log.warning("refused a client of another account (user id %s)", listing(strangers))
+        return grpc.StatusCode.PERMISSION_DENIED, f"it admits only its own account's processes; {advice}"
 
-    def _greeted(self, link: Link, client: int | None, reply: Future[bytes]) -> None:
-        if not reply.exception():
-            response = wire.decode_response(protocol.QUERY, reply.result())
-            if response.error is not None:
-                link.close(grpc.StatusCode.INVALID_ARGUMENT, excerpt(response.error))
-            elif client is None:
-                self._seat(response.values.get(protocol.CLIENT), link)
-        with self._lock:
-            del self._greeting[link]
+    def _greeted(self, guest: _Guest, reply: Future[bytes]) -> None:
+        if reply.exception():
+            return
+        response = wire.decode_response(protocol.QUERY, reply.result())
+        if response.error is not None:
+            guest.link.close(grpc.StatusCode.INVALID_ARGUMENT, excerpt(response.error))
+        elif guest.identity is None:
+            self._seat(response.values.get(protocol.CLIENT), guest)
+        if not guest.link.verdict:
+            guest.link.beats = response.values.get(wire.BEATS) is True
+            if response.values.get(wire.RENEWS) is True:
+                guest.renews_from = 0
+            self._record("joined", guest.client, address=str(guest.peer))
+            guest.greeted = True
+            # A device may be in reach only for moments.
+            self._renew_if_due(guest)
 
-    def _seat(self, client: object, link: Link) -> None:
-        if type(client) is not int or not 0 <= client < self.clients:
-            reason = f"client {excerpt(client, 20)} is not among this run's {self.clients} clients"
-            link.close(grpc.StatusCode.INVALID_ARGUMENT, reason)
+    def _has_seat(self, client: int) -> bool:
+        return 0 <= client < self.clients or self.grows
+
+    def _no_seat(self, client: object) -> str:
+        return f"client {excerpt(client, 20)} is not among this run's {self.clients} clients"
+
+    def _seat(self, client: object, guest: _Guest) -> None:
+        if type(client) is not int or not self._has_seat(client):
+            guest.link.close(grpc.StatusCode.INVALID_ARGUMENT, self._no_seat(client))
             return
         with self._lock:
-            previous, self._links[client] = self._links.get(client), link
+            previous, self._seats[client], guest.client = self._seats.get(client), guest, client
         if previous:
-            previous.close(grpc.StatusCode.ALREADY_EXISTS, f"another connection took its place as client {client}")
+            previous.link.close(grpc.StatusCode.ALREADY_EXISTS, f"another connection took its place as client {client}")
 
-    def _close_silent_streams(self) -> None:
-        while not self._stopped.wait(0.25):
-            with self._lock:
-                late = [link for link, deadline in self._greeting.items() if time.monotonic() > deadline]
-            for link in late:
-                link.close(grpc.StatusCode.DEADLINE_EXCEEDED, "it did not answer the greeting")
+    def _renew_if_due(self, guest: _Guest) -> bool:
+        admission, identity = self.admission, guest.identity
+        with self._lock:
+            if not (admission and identity and guest.renews_from < time.monotonic() and admission.is_due(identity)):
+                return False
+            guest.renews_from = time.monotonic() + min(admission.register.days * DAY / 10, 3600)
+
+        def renewed() -> None:
+            self._record("renewed", identity.client, expires=timestamp(identity.ends))
+
+        renew(guest.link, identity, admission, renewed)
+        return True
+
+    def _keep_sweeping(self) -> None:
+        while not self._stopped.wait(_SWEEP_SECONDS):
+            self.roster()
+            self._keep_records()
+            now, stuck, renewals = time.monotonic(), set[Address](), 0
+            for guest in self._everyone():
+                if (link := guest.link).verdict:
+                    if now - link.closed_at > _STATUS_GRACE_SECONDS:
+                        stuck.add(guest.peer)
+                elif not guest.greeted:
+                    if now - link.opened_at > GREETING_SECONDS:
+                        link.close(grpc.StatusCode.DEADLINE_EXCEEDED, "it did not answer the greeting")
+                elif link.is_dead:
+                    link.close(grpc.StatusCode.UNAVAILABLE, "its link went dead")
+                elif renewals < _RENEWALS_A_SWEEP:
+                    renewals += self._renew_if_due(guest)
+            if stuck:
+                hang_up(self.address.port, stuck)
 
 
-def _connection_limit(wanted: int) -> int:
-    """As many as the limit on open files allows, so that strangers cannot take the ones that the run writes with."""
-    if sys.platform == "win32":
-        return wanted
-    import resource
+async def _end(context: Any, code: grpc.StatusCode, reason: str) -> None:
+    """Never returns."""
+    with suppress(grpc.aio.InternalError, grpc.aio.UsageError):
+        await context.abort(code, reason)
+    # The client has gone, and gRPC takes this in silence.
+    raise asyncio.CancelledError
 
-    soft, hard = (sys.maxsize if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
-    allowed = min(wanted + _OWN_FILES, hard)
-    if allowed > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    return allowed - _OWN_FILES
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the process, as grpc.aio has one poller."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="hedgerow-streams", daemon=True).start()
+    return loop
+
+
+def _in_loop(work: Coroutine[Any, Any, T]) -> T:
+    return asyncio.run_coroutine_threadsafe(work, _loop()).result()
 
 
 def _options(reply_bytes: int, connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.max_allowed_incoming_connections", connections),
+        # After a restart, a whole fleet calls at once.
+        ("grpc.server.max_pending_requests", connections),
+        ("grpc.server.max_pending_requests_hard_limit", connections),
         ("grpc.max_receive_message_length", reply_bytes),
         ("grpc.max_send_message_length", protocol.MAX_REQUEST_BYTES),
         # No compression, so that a small reply cannot unpack to a huge one.
         ("grpc.compression_enabled_algorithms_bitset", 1),
         ("grpc.max_concurrent_streams", 1),
-        ("grpc.server_handshake_timeout_ms", 1000 * GREETING_SECONDS),
-        ("grpc.max_connection_idle_ms", 1000 * GREETING_SECONDS),
+        ("grpc.server_handshake_timeout_ms", int(1000 * GREETING_SECONDS)),
+        ("grpc.max_connection_idle_ms", int(1000 * GREETING_SECONDS)),
         # A second server on the port would otherwise share its clients in silence.
         ("grpc.so_reuseport", 0),
-        ("grpc.keepalive_time_ms", 30_000),
-        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-        ("grpc.http2.max_pings_without_data", 0),
+        *liveness.channel_options(server=True),
     ]

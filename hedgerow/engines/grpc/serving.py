@@ -28,7 +28,7 @@ def serve(
 ) -> Run:
     with (
         round_loop(config, out, resume, on_round, deployed=True) as loop,
-        listening(loop.plan, address, credentials, insecure) as grid,
+        listening(loop, address, credentials, insecure) as grid,
     ):
         bare = "to this account alone" if grid.server.own_account_only else "without TLS or admission"
         security = "with TLS" if credentials else bare

@@ -15,13 +15,32 @@ from hedgerow.common import protocol
 
 SERVICE = "flwr.proto.FlowerService"
 METHOD = "Join"
+# One request and its answer, for `hedgerow check`. An older server would give a seat to a check that called `Join`.
+CHECK = "Check"
 DISMISS = "dismiss"
+
+# In a greeting and in its answer: what this end can do that older ones cannot.
+BEATS = "beats"
+RENEWS = "renews"
+# In queries: the server's offer of a renewal, the client's signing request, and what comes of it.
+RENEW = "renew"
+SIGNING_REQUEST = "signing-request"
+CERTIFICATE = "certificate"
+AUTHORITY = "authority"
+# In the answer to a check.
+RELEASE = "release"
+CLOCK = "clock"
 
 _pb: Any = transport_pb2
 _KEYS = "keys"
 _FIELDS = {protocol.TRAIN: "fit", protocol.EVALUATE: "evaluate", protocol.QUERY: "get_properties"}
 _SCALAR_FIELDS = {bool: "bool", int: "sint64", float: "double", str: "string", bytes: "bytes"}
 _FAILED = 3  # The stream's codes name only missing methods, so any failure is sent as this one.
+
+FAREWELL: bytes = _pb.ServerMessage(reconnect_ins={}).SerializeToString()
+# Either end may send these, as liveness.py explains. They are an empty message, and an empty `get_parameters`.
+BEAT = b""
+NOTICE: bytes = _pb.ServerMessage(get_parameters_ins={}).SerializeToString()
 
 
 @dataclass
@@ -40,10 +59,9 @@ class Response:
 
 
 def encode_request(request: Request) -> bytes:
-    message = _pb.ServerMessage()
     if request.kind == DISMISS:
-        message.reconnect_ins.SetInParent()
-        return message.SerializeToString()
+        return FAREWELL
+    message = _pb.ServerMessage()
     body = getattr(message, f"{_FIELDS[request.kind]}_ins")
     body.SetInParent()
     _put_scalars(body.config, request.config)
