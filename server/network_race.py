@@ -1,5 +1,6 @@
 """Training and evaluation that do not wait for the slowest of the clients in other processes."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from hedgerow.server.relay import RelayGrid
 from hedgerow.server.requests import read_report, screen_updates
 from hedgerow.server.site_scores import Report
 from hedgerow.server.wiretap import Wiretap
+
+_GRACE_SECONDS = 1
 
 
 class _Owed(NamedTuple):
@@ -53,11 +56,15 @@ class Outstanding:
         spared = [client for client in clients if lags[client] > bar]
         errands = self.errands.post(protocol.EVALUATE, {c: question for c in clients if lags[c] <= bar})
         reports: dict[int, Report] = {}
-        while errands and (wanted > 0 or len(reports) < fewest):
+        started = grace_ends = time.monotonic()
+        while errands and ((short := wanted > 0 or len(reports) < fewest) or time.monotonic() < grace_ends):
             self.errands.listen()
             answers = {client: errands.pop(client).answer for client in list(errands) if errands[client].done}
             reports |= (read := Screener(answers).read(content_of).read(read_report)).kept
             wanted -= len(answers)
+            if short and number == self.plan.config.rounds:
+                # The final score should not lack a client that is only just behind.
+                grace_ends = 2 * time.monotonic() - started + _GRACE_SECONDS
             if read.dropped and len(reports) + len(errands) < fewest:
                 errands |= self.errands.post(protocol.EVALUATE, dict.fromkeys(spared, question))
                 spared = []
