@@ -68,10 +68,10 @@ class Participant(Owner):
         if kind == protocol.QUERY:
             if protocol.SETTINGS in config:
                 with self._discretion(config):
-                    self._receive_constants(self._session_for(config), config)
+                    self._receive_constants(self.session_for(config), config)
             return Reply(metrics={protocol.CLIENT: self.client, protocol.PROTOCOL: protocol.VERSION})
         with self._discretion(config):
-            session = self._session_for(config)
+            session = self.session_for(config)
         if kind != protocol.TRAIN and session.settings.privacy_noise and not self.reveals_scores:
             raise RefusalError("a private client sends no scores, which would have no noise, without --reveal-scores")
         if protocol.STEPS in config:
@@ -94,7 +94,7 @@ class Participant(Owner):
                 raise
             raise UnfitError(WITHHELD, error.detail) if isinstance(error, UnfitError) else withheld(error) from None
 
-    def _session_for(self, config: Mapping[str, Any]) -> Session:
+    def session_for(self, config: Mapping[str, Any]) -> Session:
         settings = self.privacy.imposed_on(config[protocol.SETTINGS]) if self.privacy else config[protocol.SETTINGS]
         if self._session is None or self._session.source != settings:
             self._session = Session(self, settings)

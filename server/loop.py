@@ -97,7 +97,7 @@ class RoundLoop:
         """`seconds_ahead` were spent on this round before the call."""
         number, started = self.statistics.rounds + 1, time.perf_counter() - seconds_ahead
         self.privacy.spend()
-        played = self.solver.play(number, federation, self._abandonable)
+        played = self.solver.play(number, federation, self.abandonable)
         record = self.statistics.count(self.plan, played, time.perf_counter() - started)
         if (self.plan.config.evaluates(number) or self.finished) and (scores := self._evaluate(number, federation)):
             record |= self.statistics.note(self.plan, scores)
@@ -106,7 +106,7 @@ class RoundLoop:
             observer.on_round(record)
 
     @contextmanager
-    def _abandonable(self) -> Iterator[None]:
+    def abandonable(self) -> Iterator[None]:
         try:
             with self.signals.welcome():
                 yield

@@ -12,7 +12,7 @@ from hedgerow.common.errors import HedgerowError, InputError, excerpt
 from hedgerow.common.memory import explaining_out_of_memory
 from hedgerow.common.terminal import guarded_terminal
 
-from . import audit, catalogue, datasets, deployment, enrolling, experiments, operating, studies, tables
+from . import audit, catalogue, checking, datasets, deployment, enrolling, experiments, operating, studies, tables
 from .console import show_log
 from .usage import OneLineUsage, PlainHelp
 
@@ -23,6 +23,7 @@ _command = partial(app.command, cls=PlainHelp)
 _command()(experiments.run)
 _command()(experiments.server)
 _command()(deployment.client)
+_command("check", help=checking.HELP)(deployment.client)
 _command()(enrolling.enroll)
 _command()(enrolling.request)
 _command()(deployment.budget)

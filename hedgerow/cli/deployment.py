@@ -4,20 +4,25 @@ import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from hedgerow.common.errors import InputError
 from hedgerow.engines.grpc.addresses import DEFAULT_ADDRESS, Address
 
+from .checking import report
 from .console import log
 from .experiments import Plugins
+
+if TYPE_CHECKING:
+    from hedgerow.client.participant import Participant
 
 MAX_CLIENTS = 100_000
 
 
 def client(
+    context: Context,
     server: Annotated[str, Option(metavar="HOST:PORT", help="The server's address.")] = DEFAULT_ADDRESS,
     credential: Annotated[Path | None, Option(metavar="FILE", help="From `hedgerow enroll`; it fixes the id.")] = None,
     client_id: Annotated[
@@ -54,50 +59,54 @@ def client(
     ] = False,
 ) -> None:
     """Join a federation, and train until its run ends."""
-    from hedgerow.engines.grpc.keeper import Keeper
-
-    address, keeper = Address.parse(server), credential and Keeper.open(credential)
-    own = keeper and keeper.credential
-    if own and client_id not in (None, own.client):
-        raise InputError(f"--id is {client_id}, but {credential} belongs to client {own.client}")
-    client_id = own.client if own else client_id
-    if client_id is None:
-        raise InputError("pass --credential FILE, or --id N for a server without credentials")
+    address = Address.parse(server)
     if schema and not data:
         raise InputError("--schema describes this client's data; name that with --data")
-    if not (own or address.is_loopback or insecure):
-        raise InputError(
-            f"updates would travel to {address} unencrypted; pass --credential, or accept that with --insecure"
+
+    def make_participant(client_id: int) -> "Participant":
+        import torch
+
+        from hedgerow.attacks import make_attack
+        from hedgerow.client.participant import Participant
+        from hedgerow.client.privacy import OwnPrivacy
+        from hedgerow.common.devices import choose_device
+        from hedgerow.common.user_code import load_plugins
+        from hedgerow.experiment.defaults import dataset_spec
+        from hedgerow.tasks import DATASETS
+        from hedgerow.tasks.on_device import open_data
+
+        if threads:
+            torch.set_num_threads(threads)
+        load_plugins(plugins or [])
+        if dataset := dataset_spec(dataset):
+            DATASETS.build(dataset).fetch()
+        behaviour = make_attack(attack)
+        if byzantine is not None and client_id >= byzantine:
+            behaviour = None
+        privacy = OwnPrivacy.of(privacy_clip, privacy_noise, privacy_rounds)
+        participant = Participant(
+            client_id, choose_device(device), behaviour, data and open_data(data, schema), model, dataset, user, privacy
         )
+        participant.own_functions = [loss, *(metrics or [])]
+        participant.reveals_scores = reveal_scores
+        return participant
+
+    if context.command.name == "check":
+        from hedgerow.engines.grpc.checking import Check
+
+        return report(Check(address, credential, client_id, insecure, make_participant))
+
+    from hedgerow.engines.grpc import credentials
+    from hedgerow.engines.grpc.keeper import Keeper
+
+    keeper = credential and Keeper.open(credential)
+    client_id = credentials.client_id(keeper and keeper.credential, client_id, address, insecure)
     # A client can stop anywhere. As a container's first process it needs a handler to do so.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
-    import torch
-
-    from hedgerow.attacks import make_attack
-    from hedgerow.client.participant import Participant
-    from hedgerow.client.privacy import OwnPrivacy
-    from hedgerow.common.devices import choose_device
-    from hedgerow.common.user_code import load_plugins
     from hedgerow.engines.grpc.client import take_part
-    from hedgerow.experiment.defaults import dataset_spec
-    from hedgerow.tasks import DATASETS
-    from hedgerow.tasks.on_device import open_data
 
-    if threads:
-        torch.set_num_threads(threads)
-    load_plugins(plugins or [])
-    if dataset := dataset_spec(dataset):
-        DATASETS.build(dataset).fetch()
-    behaviour = make_attack(attack)
-    if byzantine is not None and client_id >= byzantine:
-        behaviour = None
-    privacy = OwnPrivacy.of(privacy_clip, privacy_noise, privacy_rounds)
-    participant = Participant(
-        client_id, choose_device(device), behaviour, data and open_data(data, schema), model, dataset, user, privacy
-    )
-    participant.own_functions = [loss, *(metrics or [])]
-    participant.reveals_scores = reveal_scores
+    participant = make_participant(client_id)
     if own_budget := participant.budget:
         log.info(
             "The privacy budget of %s has %d of its %d rounds left.", own_budget.name, own_budget.left(), privacy_rounds

@@ -12,6 +12,7 @@ from hedgerow.common.files import write_atomically, writing
 from hedgerow.experiment.sources import FORMAT_VERSION, require_version
 
 from . import certificates
+from .addresses import Address
 
 CREDENTIAL = "credential.json"
 ROSTER = "roster.json"
@@ -63,6 +64,19 @@ class Credential:
     @property
     def client(self) -> int:
         return int(self.holder.removeprefix("client-"))
+
+
+def client_id(own: Credential | None, given: int | None, address: Address, insecure: bool) -> int:
+    """Raises if these options do not name one client, or would send its updates unencrypted."""
+    if own and given not in (None, own.client):
+        raise InputError(f"--id is {given}, but the credential belongs to client {own.client}")
+    if (client := own.client if own else given) is None:
+        raise InputError("pass --credential FILE, or --id N for a server without credentials")
+    if not (own or address.is_loopback or insecure):
+        raise InputError(
+            f"updates would travel to {address} unencrypted; pass --credential, or accept that with --insecure"
+        )
+    return client
 
 
 @dataclass

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, Reco
 
 from hedgerow.common import protocol
 from hedgerow.common.errors import HedgerowError
+from hedgerow.experiment.plan import Plan
 from hedgerow.flower.messages import Answer
 from hedgerow.numerics.columns import load_compiler
 from hedgerow.runs.heartbeat import Presence
@@ -60,6 +62,12 @@ class StreamGrid(RelayGrid):
         self._owed: dict[int, _Owed] = {}
         self._unreachable: dict[int, Answer] = {}
         self._arrival = threading.Event()
+
+    def afresh(self) -> "StreamGrid":
+        """On the same connections, and with no claim to the answers that this one is owed."""
+        grid = StreamGrid(self.server, patience=self._patience)
+        grid._allocator = self._allocator
+        return grid
 
     def presence(self) -> Presence:
         server, awaited, seconds = self.server, self._asked_at.copy(), self._took.copy()
@@ -168,7 +176,7 @@ class StreamGrid(RelayGrid):
 
 @contextmanager
 def listening(
-    loop: RoundLoop, address: Address, credentials: Path | None, insecure: bool = False, grows: bool = False
+    loop: RoundLoop, address: Address, credentials: Path | None, insecure: bool = False, open_since: str | None = None
 ) -> Iterator[StreamGrid]:
     """Clients are dismissed if the block ends well, and otherwise left waiting for a restart."""
     plan = loop.plan
@@ -178,9 +186,9 @@ def listening(
         load_compiler(values)
     server = StreamServer(
         *(address, plan.config.clients, largest_reply(plan), credentials, insecure),
-        briefing=briefing(plan),
+        briefing=lambda clients: briefing(with_clients(plan, clients)),
         run=loop.directory.path if plan.deployed else None,
-        grows=grows,
+        open_since=open_since,
     )
     try:
         grid = StreamGrid(server, 4 * values, plan.config.join_timeout)
@@ -188,6 +196,10 @@ def listening(
         grid.dismiss(linger=plan.deployed)
     finally:
         server.stop()
+
+
+def with_clients(plan: Plan, clients: int) -> Plan:
+    return replace(plan, config=plan.config.model_copy(update={"clients": clients}))
 
 
 def _encode(kind: str, content: RecordDict) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -68,13 +68,16 @@ class StreamServer:
         credentials: Path | None,
         insecure: bool = False,
         *,
-        briefing: Mapping[str, str] = {},
+        briefing: Callable[[int], Mapping[str, str]] = lambda clients: {},
         run: Path | None = None,
-        grows: bool = False,
+        open_since: str | None = None,
     ) -> None:
-        """A check is told the `briefing`, and `run` holds the log. If it `grows`, any enrolled client may connect."""
+        """A check is told the `briefing` for a number of clients, and `run` holds the log.
+
+        Clients that were first enrolled after the time `open_since` may connect even if they have no seat yet.
+        """
         self.clients, self.credentials, self.briefing, self.run = clients, credentials, briefing, run
-        self.grows = grows and bool(credentials)
+        self.open_since = open_since
         self.own_account_only = address.is_loopback and not (credentials or insecure)
         self.admission = Admission(credentials) if credentials else None
         self._guests: set[_Guest] = set()
@@ -134,6 +137,10 @@ class StreamServer:
             if objection := self._objection(guest.identity):
                 guest.link.close(grpc.StatusCode.PERMISSION_DENIED, objection)
         return {c: g.link for c, g in seated.items() if not g.link.verdict and (with_newcomers or c < self.clients)}
+
+    def has_newcomers(self) -> bool:
+        with self._lock:
+            return max(self._seats, default=0) >= self.clients
 
     def connected(self) -> list[int]:
         """As `links`, but it closes none."""
@@ -196,8 +203,9 @@ class StreamServer:
         """What a site needs to test itself. Nothing is read from it, and it takes no seat."""
         if (identity := await self._admit(context)) and not self._has_seat(identity.client):
             await _end(context, grpc.StatusCode.INVALID_ARGUMENT, self._no_seat(identity.client))
-        about = {protocol.PROTOCOL: protocol.VERSION, wire.RELEASE: __version__, wire.CLOCK: time.time()}
-        return wire.encode_request(wire.Request(protocol.QUERY, config={**about, **self.briefing}))
+        about = {protocol.PROTOCOL: protocol.VERSION, wire.RELEASE: __version__}
+        briefing = self.briefing(max(self.clients, identity.client + 1 if identity else 0))
+        return wire.encode_request(wire.Request(protocol.QUERY, config={**about, **briefing}))
 
     async def _admit(self, context: Any) -> Identity | None:
         """Ends the call of one that may not come in."""
@@ -249,10 +257,16 @@ class StreamServer:
             self._renew_if_due(guest)
 
     def _has_seat(self, client: int) -> bool:
-        return 0 <= client < self.clients or self.grows
+        if 0 <= client < self.clients:
+            return True
+        changes = self.admission.register.changes if self.admission else []
+        enrolled = next((timestamp(change.at) for change in changes if client in change.clients), "")
+        return self.open_since is not None and enrolled > self.open_since
 
     def _no_seat(self, client: object) -> str:
-        return f"client {excerpt(client, 20)} is not among this run's {self.clients} clients"
+        return (
+            f"client {excerpt(client, 20)} is not among this run's {self.clients} clients; see the server's --clients"
+        )
 
     def _seat(self, client: object, guest: _Guest) -> None:
         if type(client) is not int or not self._has_seat(client):

@@ -29,7 +29,6 @@ CERTIFICATE = "certificate"
 AUTHORITY = "authority"
 # In the answer to a check.
 RELEASE = "release"
-CLOCK = "clock"
 
 _pb: Any = transport_pb2
 _KEYS = "keys"
