@@ -78,14 +78,14 @@ def client(
         if threads:
             torch.set_num_threads(threads)
         load_plugins(plugins or [])
-        if dataset := dataset_spec(dataset):
-            DATASETS.build(dataset).fetch()
+        if spec := dataset_spec(dataset):
+            DATASETS.build(spec).fetch()
         behaviour = make_attack(attack)
         if byzantine is not None and client_id >= byzantine:
             behaviour = None
         privacy = OwnPrivacy.of(privacy_clip, privacy_noise, privacy_rounds)
         participant = Participant(
-            client_id, choose_device(device), behaviour, data and open_data(data, schema), model, dataset, user, privacy
+            client_id, choose_device(device), behaviour, data and open_data(data, schema), model, spec, user, privacy
         )
         participant.own_functions = [loss, *(metrics or [])]
         participant.reveals_scores = reveal_scores
