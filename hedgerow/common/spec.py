@@ -73,10 +73,13 @@ def import_folder(package: str) -> None:
         import_module(f"{package}.{module.name}")
 
 
+SCHEMA_SPECS = ("sites:", "devices:")
+
+
 def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
     """Split `name:key=value,key=value` into the name and its parameters."""
     # A schema travels inside its spec, and has a limit of its own.
-    if len(spec) > MAX_SPEC_LENGTH and not spec.startswith(("sites:", "devices:")):
+    if len(spec) > MAX_SPEC_LENGTH and not spec.startswith(SCHEMA_SPECS):
         raise InputError(
             f"{excerpt(spec, 40)}... is longer than the limit of {MAX_SPEC_LENGTH:,} characters for a spec"
         )

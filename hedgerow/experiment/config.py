@@ -12,8 +12,9 @@ from pydantic_core import PydanticCustomError
 
 from hedgerow.common.errors import InputError, excerpt, unknown
 from hedgerow.common.limits import MAX_SPEC_LENGTH, within_limits
+from hedgerow.common.spec import SCHEMA_SPECS
 
-from .defaults import NATURAL, SITES, dataset_spec, defaults_for
+from .defaults import NATURAL, dataset_spec, defaults_for
 from .groups import TABLES, Group, Trait, flatten
 from .recommended import TODAY, resolved
 
@@ -76,7 +77,7 @@ class Training(BaseModel):
         if isinstance(value, bool) and bool not in (field.annotation, *get_args(field.annotation)):
             raise PydanticCustomError("boolean", "this setting is not a switch")
         # A schema has a limit of its own.
-        unlimited = info.field_name in LISTS or (info.field_name == "dataset" and str(value).startswith(f"{SITES}:"))
+        unlimited = info.field_name in LISTS or (info.field_name == "dataset" and str(value).startswith(SCHEMA_SPECS))
         if isinstance(value, str) and len(value) > MAX_SPEC_LENGTH and not unlimited:
             raise PydanticCustomError("long", "the limit is {limit} characters", {"limit": MAX_SPEC_LENGTH})
         if "\0" in str(value):

@@ -55,12 +55,14 @@ def _falling(given: Mapping[str, Any], rounds: int) -> list[int]:
 
 def _for_devices(given: Mapping[str, Any]) -> dict[str, Any]:
     """Tuned on four devices that each lack classes. The limit on a step makes one rate suit features of any size."""
+    averages = str(given.get("algorithm", "fedavg")).partition(":")[0].strip().lower() in ("fedavg", "fedprox")
     return {
         "evaluation": "clients",
         "weighted": True,
         "rounds": 30,
         "local_steps": 20,
         "gradient_limit": 1,
+        "server_momentum": 0.5 if averages else 0,
         "decay_after": _falling(given, 30),
     }
 
