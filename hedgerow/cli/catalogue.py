@@ -1,27 +1,53 @@
 """`hedgerow list`."""
 
+import hashlib
 import inspect
+import io
+import os
 import textwrap
+from contextlib import redirect_stdout, suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from hedgerow.common.errors import HedgerowError
+from hedgerow.common.files import write_atomically
 from hedgerow.common.user_code import ENTRY_POINTS, load_installed_plugins, load_plugins
 
 from .experiments import Plugins
 
-BUILT_IN = Path(__file__).with_suffix(".txt")
-"""What `print_catalogue` prints without plugins, kept by .ci/write_catalogue.py, since it has to import PyTorch."""
+_PACKAGE = Path(__file__).parents[1]
 
 
 def list_everything(plugins: Plugins = None) -> None:
     """Show every rule, attack, algorithm, data set, partition, optimiser, observer and preset, with its parameters."""
     if plugins or entry_points(group=ENTRY_POINTS):
-        print_catalogue(plugins)
+        _print_catalogue(plugins)
     else:
-        print(BUILT_IN.read_text(encoding="utf-8"), end="")
+        print(_built_in(), end="")
 
 
-def print_catalogue(plugins: Plugins = None) -> None:
+def _built_in() -> str:
+    """Asking the components means importing PyTorch, so the answer is kept until a file of Hedgerow changes."""
+    import platformdirs
+
+    files = (Path(folder, name) for folder, _, names in os.walk(_PACKAGE, followlinks=True) for name in names)
+    stamps = [
+        (file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files if file.suffix in (".py", ".toml")
+    ]
+    stamp = hashlib.sha256(repr(sorted(stamps)).encode()).hexdigest() + "\n"
+    kept = platformdirs.user_cache_path("hedgerow") / "catalogue.txt"
+    with suppress(OSError, ValueError):
+        if (text := kept.read_text(encoding="utf-8")).startswith(stamp):
+            return text.removeprefix(stamp)
+    with redirect_stdout(io.StringIO()) as printed:
+        _print_catalogue()
+    with suppress(OSError, HedgerowError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(kept, (stamp + printed.getvalue()).encode())
+    return printed.getvalue()
+
+
+def _print_catalogue(plugins: Plugins = None) -> None:
     from hedgerow.aggregation.stages import STAGES
     from hedgerow.algorithms import ALGORITHMS
     from hedgerow.attacks import ATTACKS

@@ -1,7 +1,9 @@
 """A run as one ONNX file that takes raw samples: a table's own columns, pictures or arrays."""
 
+import io
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from .sample_prediction import PREDICTION
 
 _OPSET, _ML_OPSET = 18, 2
 _UNKNOWN = -1
+_PLAIN_LAYERS = (nn.Sequential, nn.Flatten, nn.Linear, nn.ReLU, nn.Dropout)
 
 
 class _Prepared(nn.Module):
@@ -60,7 +63,9 @@ def to_onnx(predictor: Predictor) -> bytes:
     for name in {column.name for column in schema.columns}.intersection(outputs):
         raise InputError(f"the column {name!r} has the name of one of the ONNX model's outputs")
     example = torch.zeros(2, len(schema.columns), dtype=torch.float64)
-    exported = _export(_Prepared(predictor.model(schema), schema).eval(), example)
+    model = predictor.model(schema)
+    is_plain = all(type(module) in _PLAIN_LAYERS for module in model.modules())
+    exported = _export(_Prepared(model, schema).eval(), example, _traced if is_plain else _captured)
     nodes, inputs = [helper.make_node("Constant", [], [f"{OWN}axis"], value_ints=[1])], []
     for number, column in enumerate(schema.columns):
         value = column.name
@@ -100,27 +105,42 @@ def _finished(
     return exported.SerializeToString()
 
 
-def _export(module: nn.Module, example: Tensor) -> onnx.ModelProto:
+def _captured(module: nn.Module, example: Tensor) -> onnx.ModelProto:
+    shapes = ({0: torch.export.Dim("rows")},)
+    program: Any = torch.onnx.export(
+        module, (example,), dynamo=True, dynamic_shapes=shapes, opset_version=_OPSET, verbose=False
+    )
+    return program.model_proto
+
+
+def _traced(module: nn.Module, example: Tensor) -> onnx.ModelProto:
+    """PyTorch's older exporter saves seconds of imports, but follows one path through a model, and may be withdrawn."""
+    file: Any = io.BytesIO()
+    how: Any = {"input_names": ["cells"], "dynamic_axes": {"cells": {0: "rows"}}, "opset_version": _OPSET}
+    try:
+        torch.onnx.export(module, (example,), file, dynamo=False, **how)
+    except Exception:
+        return _captured(module, example)
+    return onnx.load_from_string(file.getvalue())
+
+
+def _export(
+    module: nn.Module, example: Tensor, exporter: Callable[..., onnx.ModelProto] = _captured
+) -> onnx.ModelProto:
     chatter = logging.getLogger("torch.onnx")
     level, chatter.level = chatter.level, logging.ERROR
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            program: Any = torch.onnx.export(
-                module,
-                (example,),
-                dynamo=True,
-                dynamic_shapes=({0: torch.export.Dim("rows")},),
-                opset_version=_OPSET,
-                verbose=False,
-            )
+            exported = exporter(module, example)
     except Exception as error:  # The user's own model can use anything.
         raise InputError(f"PyTorch cannot export this model to ONNX: {excerpt(error, 300)}") from error
     finally:
         chatter.setLevel(level)
-    for node in (exported := program.model_proto).graph.node:
+    for node in exported.graph.node:
         # Stack traces, with the paths of this machine.
         del node.metadata_props[:]
+        node.ClearField("doc_string")
     return onnx.compose.add_prefix(exported, OWN + "model/")
 
 

@@ -47,7 +47,10 @@ class Table(OwnDataset, TableOptions):
         else:
             table, label = inference.open_table(self)
             everyone, held_out = people.split(table, (label.name, self.client), self._owners(table))
-            schema, is_complete = inference.infer(table, table.find(label.name), self, everyone, ~held_out), True
+            schema, is_complete = (
+                inference.infer(table, table.find(label.name, parsed=True), self, everyone, ~held_out),
+                True,
+            )
             schema = _counted_from_zero(schema) if self.reads_as_released else schema
         labels, owners = preparation.labels(table, schema.label), self._owners(table)
         contents = Contents(preparation.features(table, schema), labels, owners, held_out)

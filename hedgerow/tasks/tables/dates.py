@@ -26,9 +26,16 @@ def is_date(text: str) -> bool:
     return bool(_CERTAIN.fullmatch(text) or _YEAR_LAST.fullmatch(text))
 
 
+def dated(column: Column) -> np.ndarray:
+    """Which texts are dates. Only in a year and a month does it matter what the digits are."""
+    found, months = column.shaped(is_date), column.shaped(re.compile(r"0000-00(?![-0])").match)
+    found[months] = list(map(is_date, column.texts[months]))
+    return found
+
+
 def order_shown(column: Column) -> DateOrder | None:
     """Which of the day and the month comes first, if some date settles it."""
-    for found in filter(None, map(_YEAR_LAST.fullmatch, column.texts)):
+    for found in filter(None, map(_YEAR_LAST.fullmatch, column.texts[column.shaped(_YEAR_LAST.fullmatch)])):
         if found["second"].isdigit() and int(found["second"]) > 12:
             return "month-first"
         if found["second"].isdigit() and (int(found["first"]) > 12 or found["mark"] == "."):
@@ -39,16 +46,21 @@ def order_shown(column: Column) -> DateOrder | None:
 def days(column: Column, given: DateOrder | None, usual: DateOrder | None, way_on: str) -> np.ndarray:
     """Each row's day, or NaN where it is missing. `usual` is the order to take where the column shows none."""
     gaps = column.gaps(MISSING_QUANTITY)
-    found = [None if gap else _YEAR_LAST.fullmatch(text) for gap, text in zip(gaps, column.texts, strict=True)]
-    column.refuse(~gaps & ~column.each(is_date), f"is not a date; {way_on}")
-    short = np.array([bool(each and len(each["year"]) == 2) for each in found], bool)
+    found = {
+        k: each
+        for k in np.flatnonzero(column.shaped(_YEAR_LAST.fullmatch) & ~gaps)
+        if (each := _YEAR_LAST.fullmatch(column.texts[k]))
+    }
+    column.refuse(~gaps & ~dated(column), f"is not a date; {way_on}")
+    short = column.shaped(lambda shape: (each := _YEAR_LAST.fullmatch(shape)) and len(each["year"]) == 2) & ~gaps
     column.refuse(short & (not (given or usual)), f"has a short year; write it in full or, for 1969 to 2068, {_ASK}")
     order = given or order_shown(column)
-    open_ = np.array([bool(each and each["second"].isdigit()) for each in found], bool)
+    open_ = column.shaped(lambda shape: (each := _YEAR_LAST.fullmatch(shape)) and each["second"].isdigit()) & ~gaps
     if not order and open_.any():
         column.refuse(open_ & (not usual), f"may have the day or the month first; {_ASK}")
         order = usual
-    texts = [_year_first(each, order) if each else text for each, text in zip(found, column.texts, strict=True)]
+    texts = column.texts.copy()
+    texts[list(found)] = [_year_first(each, order) for each in found.values()]
     moments = pandas.to_datetime(
         pandas.Series(texts, dtype=object).mask(gaps), format="mixed", errors="coerce", utc=True
     )

@@ -10,15 +10,15 @@ import pandas
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.limits import MAX_CLASSES
 
-from .column import Column
+from .column import Column, Parsed
 from .dates import order_shown
 from .file import TableFile
-from .kinds import FEW, MANY, checked_kind_of, counts_rows, is_id, kind_of, left_out, why_not_a_feature
+from .kinds import FEW, MANY, checked_kind_of, counts_rows, has_fractions, is_id, kind_of, left_out, why_not_a_feature
 from .numerals import Numbers
 from .options import USUAL_LABELS, TableOptions
 from .people import People, is_personal, people_in
 from .plausibility import is_yes_or_no, mark_no_label, refuse_placeholders
-from .preparation import drop_unlabelled, label_gaps, labels
+from .preparation import drop_unlabelled, labels
 from .schema import Schema
 from .spelling import key, loose, whole_number
 
@@ -39,10 +39,8 @@ def open_table(options: TableOptions, classes: Sequence[str] = ()) -> tuple[Tabl
         raise InputError(
             f"{table.origin}: name its label column with label=NAME; it has {excerpt(', '.join(table.columns))}"
         )
-    label = table.find(found[0], "label column")
-    named = label.positions(classes) >= 0
-    drop_unlabelled(table, label, label_gaps(label, options.task == "regression") & ~named)
-    return table, table.find(found[0])
+    label = table.find(found[0], "label column", parsed=True)
+    return table, drop_unlabelled(table, label, options.task == "regression", classes)
 
 
 def infer(
@@ -64,7 +62,7 @@ def infer(
     columns, reasons = [], []
     for name, column in ((name, column) for name, column in table.columns.items() if name not in skipped):
         least = 0 if name in told else fewest
-        feature = _feature(table, Numbers(column), label, told.get(name), people, training, least)
+        feature = _feature(table, column, label, told.get(name), people, training, least)
         if isinstance(feature, str):
             reasons.append(f"column {excerpt(column.name, 40)!r} {feature}")
             log.warning("%s: %s", table.origin, reasons[-1])
@@ -77,6 +75,7 @@ def infer(
     elif options.task == "regression":
         outcome = _quantity(table, label, training)
     else:
+        label = label.written
         is_told = key(label.name) in table.unusual or told.get(key(label.name)) == "category"
         outcome = {"classes": _classes(table, label, is_told)}
         _refuse_rare_classes(label, people, 0 if told.get(key(label.name)) == "category" else fewest)
@@ -103,16 +102,19 @@ def describe(options: TableOptions, classes: Sequence[str] = ()) -> Schema:
 
 
 def _feature(
-    table: TableFile, read: Numbers, label: Column, told: str | None, people: People, training: np.ndarray, fewest: int
+    table: TableFile, column: Column, label: Column, told: str | None, people: People, training: np.ndarray, fewest: int
 ) -> dict | str:
     """Its entry in the schema, or why it has none."""
-    column, checked = read.column, not (told or table.options.reads_as_released)
+    if isinstance(column, Parsed) and has_fractions(column) and told != "category" and not people.is_in(column):
+        return _measured(table, column, column.cells, {"type": "number"}, people, training, fewest)
+    read, checked = Numbers(column), not (told or table.options.reads_as_released)
     if not told and (reason := why_not_a_feature(read)):
         return reason
-    if checked and (column is people.column or is_personal(column) or is_id(column)):
+    if checked and (people.is_in(column) or is_personal(column) or is_id(column)):
         return left_out(read, "looks like an id")
     kind = told or (checked_kind_of(read) if checked else kind_of(read))
     if kind == "category":
+        column = column.written
         # In a schema to share it stays, since other sites may have other texts.
         if checked and not fewest and len(column.texts) == 1:
             return left_out(read, "is the same in every row")
@@ -122,10 +124,18 @@ def _feature(
     values = table.days(column, way_on) if kind == "date" else table.numbers(read, read.unit, way_on)
     if checked and kind == "number" and counts_rows(read, values, label):
         return left_out(read, "only counts the rows")
-    if fewest and len(np.unique(people.numbers[~np.isnan(values)])) < fewest <= people.numbers.max():
+    entry = {"type": kind, **({"unit": read.unit} if kind == "number" else {})}
+    return _measured(table, column, values, entry, people, training, fewest)
+
+
+def _measured(
+    table: TableFile, column: Column, values: np.ndarray, entry: dict, people: People, training: np.ndarray, fewest: int
+) -> dict | str:
+    has_gaps = np.count_nonzero(gaps := np.isnan(values))
+    if has_gaps and np.count_nonzero(np.bincount(people.numbers[~gaps])) < fewest <= people.numbers.max():
         return f"is filled in for fewer than {fewest} people, and is left out; add it by hand if it may be shared"
-    refuse_placeholders(table, column, values, kind == "date")
-    return {"type": kind, **({"unit": read.unit} if kind == "number" else {}), **_statistics(values[training])}
+    refuse_placeholders(table, column, values, entry["type"] == "date")
+    return entry | _statistics(values[training])
 
 
 def _held_by(column: Column, people: People, fewest: int) -> np.ndarray:
@@ -133,13 +143,15 @@ def _held_by(column: Column, people: People, fewest: int) -> np.ndarray:
     if not fewest:
         return np.ones(len(column.texts), bool)
     same = pandas.factorize(column.each(loose, object))[0]
-    pairs = np.unique(same[column.codes] * len(column) + people.numbers)
+    pairs = pandas.unique(same[column.codes] * len(column) + people.numbers)
     return np.bincount(pairs // len(column))[same] >= fewest
 
 
 def _conventions(table: TableFile, options: TableOptions, columns: list[dict]) -> dict:
-    dated, numeric = ([table.find(c["name"]) for c in columns if c["type"] == kind] for kind in ("date", "number"))
-    has_commas = any("," in text for column in numeric for text in column.texts)
+    dated, numeric = (
+        [table.find(c["name"], parsed=True) for c in columns if c["type"] == kind] for kind in ("date", "number")
+    )
+    has_commas = any("," in "".join(c.written.texts) for c in numeric if not isinstance(c, Parsed) or c.mark == "comma")
     marks, orders = table.decimal_marks if has_commas else set(), set(map(order_shown, dated)) - {None}
     return {
         "missing": table.missing or None,
@@ -168,12 +180,15 @@ def _categories(table: TableFile, column: Column, told: bool, common: np.ndarray
 
 
 def _statistics(values: np.ndarray) -> dict:
-    values, gaps = np.clip(values, -1e100, 1e100), np.isnan(values)
-    fill = 0.0 if gaps.all() else float(np.median(values[~gaps]))
-    values = np.where(gaps, fill, values)
-    if not np.ptp(values):
+    """In few and plain calls, since a table may have thousands of columns."""
+    ordered = np.sort(values := np.minimum(np.maximum(values, -1e100), 1e100))
+    count = int(ordered.searchsorted(np.nan))
+    fill = float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2 + 0.0 if count else 0.0
+    if not count or ordered[0] == ordered[count - 1]:
         return {"shift": fill, "scale": 1.0, "fill": fill}
-    return {"shift": float(values.mean()), "scale": float(values.std()) or 1.0, "fill": fill}
+    values = np.where(np.isnan(values), fill, values) if count < len(values) else values
+    shift = float(values.sum()) / len(values)
+    return {"shift": shift, "scale": math.sqrt(np.square(values - shift).sum() / len(values)) or 1.0, "fill": fill}
 
 
 def _quantity(table: TableFile, column: Column, training: np.ndarray) -> dict:

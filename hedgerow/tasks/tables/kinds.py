@@ -1,11 +1,12 @@
 """What a column holds: numbers, dates, categories, or nothing to learn from."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
-from .column import Column
-from .dates import is_date
+from .column import Column, Parsed
+from .dates import dated, is_date
 from .numerals import Numbers, has_symbol, numeral
 from .spelling import key
 
@@ -16,6 +17,7 @@ _ID = re.compile(r"(.* )?(id|uuid|guid|mrn|identifier|s?no\.)|id .*|unnamed: 0|r
 _ID_IF_UNIQUE = re.compile(r"#|index|idx|row|key|obs|case|subject|patient|record|(.* )?(no|nr|number|code)")
 _NAME = re.compile(r"(first|last|given|family|middle|maiden|sur|fore) ?name")
 _FRACTION = re.compile(r"-?\d*\.\d*[1-9]")
+_POINT = re.compile(r"\.")
 _HASH = re.compile(r"(?=.*[a-f])[\da-f-]{16,}", re.IGNORECASE)
 _COUNTS_TIME = re.compile(r"day|doy|week|month|year|hour|minute|time|\bage")
 _MEASURES = re.compile(
@@ -32,10 +34,12 @@ _YEAR_AND_MONTH = len("2024-01")
 
 def kind_of(read: Numbers) -> str:
     """A few words among many numbers or dates are mistakes, which reading the column then refuses."""
-    column, dated = read.column, read.column.each(is_date)
+    if isinstance(read.column, Parsed):
+        return "number"
+    column, dates = read.column, dated(read.column)
     # Seasons such as 2010-11 and 2012-13 only start out like months.
-    seasons = not dated[~read.gaps].all() and (column.each(len, int)[~read.gaps] == _YEAR_AND_MONTH).all()
-    if _mostly(read, dated) and not seasons:
+    seasons = not dates[~read.gaps].all() and (column.each(len, int)[~read.gaps] == _YEAR_AND_MONTH).all()
+    if _mostly(read, dates) and not seasons:
         return "date"
     words = [unit for unit in set(read.units) if unit and not has_symbol(unit)]
     one_unit = len(words) == 1 and read.readable.sum() > FEW
@@ -61,6 +65,7 @@ def checked_kind_of(read: Numbers) -> str:
     return kind
 
 
+@lru_cache(2**12)
 def words_of(name: str) -> str:
     """PatientID and patient.id are both "patient id"."""
     return key(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\w)[.](?=\w)", " ", name))
@@ -86,7 +91,7 @@ def why_not_a_feature(read: Numbers) -> str | None:
     name = key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", column.name))
     named = _ID.fullmatch(name) and (different == cells or different > MANY)
     likely = _ID_IF_UNIQUE.fullmatch(name) and different == cells >= FEW
-    words = not numeric and cells >= FEW and different >= 0.9 * cells and not _mostly(read, column.each(is_date))
+    words = not numeric and cells >= FEW and different >= 0.9 * cells and not _mostly(read, dated(column))
     return left_out(read, "looks like an id") if named or likely or words else None
 
 
@@ -96,16 +101,23 @@ def left_out(read: Numbers, reason: str) -> str:
 
 
 def has_fractions(column: Column) -> bool:
-    return any(map(_FRACTION.fullmatch, column.texts))
+    """With a decimal point, since a comma may also part the pieces of an id."""
+    if isinstance(column, Parsed):
+        return column.mark != "comma" and column.has_fractions
+    return any(map(_FRACTION.fullmatch, column.texts[column.shaped(_POINT.search)]))
 
 
 def is_id(column: Column) -> bool:
     """Whether many different values only tell rows or people apart, by the column's name or by their look."""
-    if len(column.texts) <= MANY:
+    if column.different <= MANY:
         return False
     if _ID.fullmatch(name := words_of(column.name)) or _NAME.fullmatch(name):
         return not has_fractions(column)
-    if has_fractions(column) or any(map(is_date, column.texts[:MANY])):
+    if has_fractions(column):
+        return False
+    if isinstance(column, Parsed):
+        return column.different < len(column) and column.is_in_blocks and is_id(column.written)
+    if any(map(is_date, column.texts[:MANY])):
         return False
     texts = column.texts[~column.gaps()]
     if all(map(str.isdecimal, texts)):

@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pandas
 
-from .column import MISSING_QUANTITY, Column
+from .column import MISSING_QUANTITY, Column, Parsed, floats
 from .options import DecimalMark
 
 _LONGEST = 64
@@ -38,10 +37,14 @@ class Numeral(NamedTuple):
     has_comma: bool = False
 
 
-def numeral(text: str) -> Numeral:
+def _found_in(text: str) -> re.Match[str] | None:
     text = unicodedata.normalize("NFKC", text[: _LONGEST + 1]).lower().replace("\u2212", "-").replace("\u2019", "'")
     text = f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else text
-    if len(text) > _LONGEST or not (found := _NUMERAL.fullmatch(text)):
+    return _NUMERAL.fullmatch(text) if len(text) <= _LONGEST else None
+
+
+def numeral(text: str) -> Numeral:
+    if not (found := _found_in(text)):
         return Numeral()
     sign, digits = found["sign"] + found["inner"], found["digits"]
     point, comma = (
@@ -69,10 +72,14 @@ class Numbers:
 
     def __init__(self, column: Column) -> None:
         self.column, self.gaps = column, column.gaps(MISSING_QUANTITY)
-        self.plain = np.where(self.gaps, np.nan, _floats(column.texts))
+        self.plain = np.where(self.gaps, np.nan, column.plain)
         # Of the texts that pandas reads, only one such as 1.234 could mean something else.
-        odd = np.isnan(self.plain) | (column.each(lambda text: text[-4:-3] == ".") & ~column.typed)
-        self.odd = {int(place): numeral(column.texts[place]) for place in np.flatnonzero(odd & ~self.gaps)}
+        odd = np.isnan(self.plain)
+        if not isinstance(column, Parsed):
+            odd |= column.shaped(lambda text: text[-4:-3] == ".") & ~column.typed
+        odd &= ~self.gaps
+        odd &= column.shaped(_found_in) if odd.any() else odd
+        self.odd = {int(place): numeral(column.texts[place]) for place in np.flatnonzero(odd)}
         self.readable = ~np.isnan(self.plain) | self._where(lambda each: bool(each.point or each.comma))
 
     def _where(self, test: Callable[[Numeral], bool]) -> np.ndarray:
@@ -89,7 +96,7 @@ class Numbers:
     @cached_property
     def unit(self) -> str | None:
         """The commonest. A word that most cells lack, as in 136A, is no unit."""
-        written = Counter(self.units[self.column.codes][(self.units != "")[self.column.codes]])
+        written = Counter(self.units[self.column.codes][(self.units != "")[self.column.codes]] if self.odd else ())
         unit = max(written, key=written.__getitem__, default=None)
         return unit if unit and (has_symbol(unit) or self.share(self.units == unit) > 0.5) else None
 
@@ -104,14 +111,14 @@ class Numbers:
         mark = given or self._mark(likely)
         other = "comma" if mark == "point" else "point"
         column.refuse(self._where(lambda each: not getattr(each, mark)), f"has a {other} where the decimal is a {mark}")
-        values[list(self.odd)] = _floats([getattr(each, mark) for each in self.odd.values()])
+        values[list(self.odd)] = floats([getattr(each, mark) for each in self.odd.values()])
         column.refuse(~np.isfinite(values) & ~self.gaps, f"is not a finite number; {way_on}")
         self._check_units((unit or "").lower(), ~self.gaps & (values != 0), way_on)
         return np.where(self.units == "%", values / 100, values)[column.codes]
 
     def _mark(self, likely: Callable[[], set]) -> DecimalMark:
         column = self.column
-        pointed = column.each(lambda text: "." in text) & ~column.typed & ~np.isnan(self.plain)
+        pointed = column.shaped(lambda text: "." in text) & ~column.typed & ~np.isnan(self.plain)
         pointed[list(self.odd)] = False
         if "comma" in (shown := marks_shown(self.odd.values())):
             column.refuse(pointed, "has a point where others have a decimal comma")
@@ -135,7 +142,3 @@ class Numbers:
             # A workbook holds the fraction itself, however it shows it.
             wrong &= ~(self.column.typed & (self.units == "%"))
         self.column.refuse(wrong, f"is not {f'in {expected}' if expected else 'a plain number'}; {way_on}")
-
-
-def _floats(texts: Iterable[str]) -> np.ndarray:
-    return np.array(pandas.to_numeric(pandas.Series(list(texts), dtype=object), errors="coerce"), float)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from hedgerow.common.errors import InputError, excerpt
 from hedgerow.tasks.own.splitting import every_fifth, groups_of
 from hedgerow.tasks.own.windows import TimeSplit, split_in_time
 
-from .column import Column
+from .column import Column, Parsed, floats
 from .file import TableFile
 from .kinds import MANY, has_fractions, is_id, words_of
 from .spelling import key, loose
@@ -45,6 +46,9 @@ class People(NamedTuple):
     """Each row's person, counted from 0 in the order of their first rows."""
     column: Column | None = None
 
+    def is_in(self, column: Column) -> bool:
+        return self.column is not None and column.name == self.column.name
+
     @property
     def repeat(self) -> bool:
         return bool(self.numbers.max(initial=-1) + 1 < len(self.numbers))
@@ -65,10 +69,14 @@ def people_in(table: TableFile, skipped: tuple[str | None, ...] = ()) -> People:
             "%s: rows with the same %r are held out together; person=NAME chooses another column, and person=none none",
             *(table.origin, excerpt(people.column.name, 40)),
         )
-    if people.repeat or not (codes := [column.codes for column in columns if len(column.texts) < len(column)]):
+    if people.repeat or not (codes := [_bits(column) for column in columns if column.different < len(column)]):
         return people
     # Copies of a row are one person too, whatever ids they were given.
     return People(pandas.factorize(groups_of(np.column_stack(codes), None))[0], people.column)
+
+
+def _bits(column: Column) -> np.ndarray:
+    return column.cells.view(np.int64) if isinstance(column, Parsed) else column.codes
 
 
 def is_personal(column: Column) -> bool:
@@ -76,14 +84,15 @@ def is_personal(column: Column) -> bool:
     name = words_of(column.name)
     if not (_PERSON_ID.fullmatch(name) or _MAYBE_PERSON.fullmatch(name)) or has_fractions(column):
         return False
-    texts = column.texts[~column.gaps()]
+    present = ~column.gaps()
     # A few clients are sites, and a few codes are kinds of patient.
     if re.search("client|code", name):
-        return len(texts) > MANY
+        return present.sum() > MANY
     if _PERSON_ID.fullmatch(name):
-        return len(texts) > 1
-    are_codes = all(re.search(r"\d", text) for text in texts)
-    return len(texts) > MANY or (len(texts) >= _FEWEST and are_codes)
+        return present.sum() > 1
+    return present.sum() > MANY or (
+        present.sum() >= _FEWEST and all(re.search(r"\d", text) for text in column.texts[present])
+    )
 
 
 def _candidates(columns: list[Column], row_names: Column | None) -> Iterator[People]:
@@ -92,7 +101,7 @@ def _candidates(columns: list[Column], row_names: Column | None) -> Iterator[Peo
     sure = [column for column in personal if _PERSON_ID.fullmatch(words_of(column.name))]
     yield from _fewest_first([_by(column) for column in sure if column.counts[column.gaps()].sum() < len(column) / 2])
     yield from (people for people in _fewest_first(list(map(_by, personal))) if people.repeat)
-    ids = [column for column in columns if MANY < len(column.texts) < len(column) and _may_be_id(column)]
+    ids = [column for column in columns if MANY < column.different < len(column) and _may_be_id(column)]
     for people in _fewest_first(list(map(_by, [*ids, *filter(None, [row_names])]))):
         if people.repeat and np.bincount(people.numbers).max() <= len(people.numbers) / 10:
             yield people
@@ -111,7 +120,8 @@ def _fewest_first(choices: list[People]) -> list[People]:
 
 def _by(column: Column) -> People:
     """A row with no id is a person of its own."""
-    same = pandas.factorize(column.each(loose, object))[0][column.codes]
+    column = column.written if column.gaps().any() else column
+    same = column.codes if isinstance(column, Parsed) else pandas.factorize(column.each(loose, object))[0][column.codes]
     ids = np.where(column.gaps()[column.codes], -1 - np.arange(len(column)), same)
     return People(pandas.factorize(ids)[0], column)
 
@@ -129,17 +139,24 @@ def _split_in_time(table: TableFile, people: People) -> TimeSplit | None:
     """Neighbouring columns that hold mostly the same values may be the lags of one series."""
     if table.options.person or table.options.reads_as_released or (people.repeat and people.column):
         return None
-    columns = [column for column in table.columns.values() if len(column.texts) > MANY]
-    runs = groupby(pairwise(columns), lambda pair: 2 * len({*pair[0].texts} & {*pair[1].texts}) > len(pair[0].texts))
-    if not (pairs := max((list(run) for alike, run in runs if alike), key=len, default=[])):
+    columns = [column for column in table.columns.values() if column.different > MANY]
+    seen = ((column, np.unique(_steps(column))) for column in columns)
+    shared = ((a, b, 2 * len(np.intersect1d(x, y, assume_unique=True)) > len(x)) for (a, x), (b, y) in pairwise(seen))
+    if not (pairs := max((list(run) for alike, run in groupby(shared, itemgetter(2)) if alike), key=len, default=[])):
         return None
-    lags = [pairs[0][0], *(column for _, column in pairs)]
-    starts = np.cumsum([0, *(len(column.texts) for column in lags)])
-    same = pandas.factorize(np.concatenate([column.texts for column in lags]))[0]
-    steps = np.column_stack([same[start + column.codes] for start, column in zip(starts, lags, strict=False)])
+    steps = np.column_stack([_steps(pairs[0][0]), *(_steps(column) for _, column, _ in pairs)])
     # The latest step may come first.
     ahead, behind = (steps[1:, :-1] == steps[:-1, 1:]).mean(), (steps[1:, 1:] == steps[:-1, :-1]).mean()
     return split_in_time(steps[:, ::-1] if behind > max(ahead, 0.5) else steps, table.origin)
+
+
+def _steps(column: Column) -> np.ndarray:
+    """A number for each row, which an equal cell has in any column."""
+    if isinstance(column, Parsed):
+        return np.where(gaps, np.inf, column.cells) if (gaps := np.isnan(column.cells)).any() else column.cells
+    values = floats(text.replace(",", ".") for text in column.texts)
+    values = np.where(np.isnan(values), pandas.util.hash_array(column.texts, categorize=False), values)
+    return np.where(column.gaps(), np.inf, values)[column.codes]
 
 
 def _held_out(table: TableFile, people: People, owners: np.ndarray | None) -> np.ndarray:

@@ -15,6 +15,7 @@ from .spelling import key, loose
 
 _NINES = [sign * (10.0**digits - 1 + tail) for sign in (1, -1) for digits in range(2, 11) for tail in (0, 0.9, 0.99)]
 _NUMBERS = np.array([*_NINES, -9, -88, -888, -8888, 888, 8888, 998, 9998, 2**31 - 1, -(2**31)]).round(2)
+_INNOCENT = _NUMBERS[_NUMBERS < 0].max(), _NUMBERS[_NUMBERS > 0].min()
 
 
 def _day(text: str) -> float:
@@ -51,6 +52,8 @@ def refuse_placeholders(
     """Refuse a value such as -999 or 1900-01-01 that lies apart from the others, and from a schema's `scaling`."""
     if key(column.name) in table.unusual:
         return
+    if not dated and np.fmin.reduce(values) > _INNOCENT[0] and np.fmax.reduce(values) < _INNOCENT[1]:
+        return
     impossible = dated & ((values < _EARLIEST) | (values > _LATEST))
     suspect = impossible | (
         np.isin(np.floor(values), _DAYS) | (values >= _FAR_OFF) if dated else np.isin(values, _NUMBERS)
@@ -65,6 +68,7 @@ def refuse_placeholders(
             is_wrong = bool(scaling) and distance > 30 and (dated or value < 0)
         wrong = wrong | ((values == value) & is_wrong)
     if wrong.any():
+        column = column.written
         text = excerpt(column.texts[column.codes[wrong.argmax()]], 40)
         column.refuse(
             column.texts_in(wrong),

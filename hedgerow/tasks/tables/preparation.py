@@ -1,7 +1,7 @@
 """A table's cells as a model's inputs and labels, by a schema. Training, sites and prediction all come through here."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.limits import MAX_BYTES
 
-from .column import DASHES, MISSING_QUANTITY, Column, ColumnError
+from .column import DASHES, MISSING_QUANTITY, Column, ColumnError, Parsed
 from .file import TableFile
 from .numerals import Numbers
 from .plausibility import Measured, refuse_other_codes, refuse_other_units, refuse_placeholders
@@ -32,33 +32,31 @@ def column_for(table: TableFile, name: str) -> Column:
         raise ColumnError(
             f"{table.origin} has no column {excerpt(name, 60)!r}; add or rename one. It has {others}", name
         )
-    return table.find(name)
+    return table.find(name, parsed=True)
 
 
-def label_gaps(column: Column, quantity: bool) -> np.ndarray:
-    numbers = Numbers(column)
-    if quantity or (numbers.readable | numbers.gaps).all():
-        return column.gaps(MISSING_QUANTITY)
-    return column.gaps(() if "+" in column.texts else DASHES)
-
-
-def drop_unlabelled(table: TableFile, column: Column, gaps: np.ndarray) -> None:
+def drop_unlabelled(table: TableFile, column: Column, quantity: bool, classes: Sequence[str]) -> Column:
+    """The label column without those rows. A text among the `classes` is a label, however it looks."""
+    column = column if quantity else column.written
+    is_numeric = quantity or ((numbers := Numbers(column)).readable | numbers.gaps).all()
+    gaps = column.gaps(MISSING_QUANTITY if is_numeric else () if "+" in column.texts else DASHES)
+    gaps = gaps & (column.positions(classes) < 0) if classes else gaps
     if gaps.all():
         raise ColumnError(f"{table.origin}: column {excerpt(column.name, 60)!r} holds no labels", column.name)
     if count := gaps[column.codes].sum():
         log.warning("%s is a missing label; rows left out for this: %d of %d", column.first(gaps), count, len(column))
     table.keep(~gaps[column.codes])
+    return table.find(column.name, parsed=quantity)
 
 
 def labels(table: TableFile, label: Label) -> np.ndarray:
     """Class numbers, or quantities. Rows without a label leave the table."""
-    column = column_for(table, label.name)
-    gaps = label_gaps(column, quantity=not label.classes) & (column.positions(label.classes or []) < 0)
-    drop_unlabelled(table, column, gaps)
-    column = table.find(label.name)
+    column = drop_unlabelled(table, column_for(table, label.name), not label.classes, label.classes or [])
     if not label.classes:
         quantity = Number(name=label.name, unit=label.unit, shift=label.shift or 0, scale=label.scale or 1)
-        values = _quantities(table, column, quantity)
+        # Runs keep a digest of these, to the last bit, which a stored float loses on its way through text.
+        is_stored = isinstance(column, Parsed) and not column.mark and column.has_fractions
+        values = _quantities(table, column.written if is_stored else column, quantity).copy()
         if _has_scaling(table, quantity):
             refuse_other_units(table, [Measured(column, values, quantity.shift, quantity.scale)])
         return values
@@ -76,11 +74,11 @@ def features(table: TableFile, schema: Schema) -> np.ndarray:
     matrix, start, filled, measured = np.empty(shape), 0, [], []
     for feature, column in zip(schema.columns, columns, strict=True) if len(matrix) else ():
         if feature.type == "category":
-            values, gaps = _unfold(table, column, feature)
+            values, gaps = _unfold(table, column.written, feature)
         else:
             gaps = np.isnan(values := _quantities(table, column, feature))
             if feature.type == "number" and _has_scaling(table, feature):
-                measured.append(Measured(column, values[~gaps], feature.shift, feature.scale))
+                measured.append(Measured(column, values[~gaps] if gaps.any() else values, feature.shift, feature.scale))
             values = np.where(gaps, feature.shift if feature.fill is None else feature.fill, values)[:, None]
         matrix[:, start : (start := start + width(feature))] = values
         if gaps.any():
@@ -100,11 +98,13 @@ def _quantities(table: TableFile, column: Column, feature: Number | Date) -> np.
     """NaN where a cell is missing."""
     if feature.type == "date":
         values = table.days(column, WAY_ON)
+    elif isinstance(column, Parsed) and feature.unit != "%":
+        values = column.cells
     else:
-        read = Numbers(column)
+        read = Numbers(column.written)
         values = table.numbers(read, None if _holds_fractions(read, feature) else feature.unit, WAY_ON)
-    too_large = np.abs(values - feature.shift) > _LARGEST * feature.scale
-    column.refuse(column.texts_in(too_large), f"is too large; {WAY_ON}")
+    if (too_large := np.abs(values - feature.shift) > _LARGEST * feature.scale).any():
+        column.refuse(column.texts_in(too_large), f"is too large; {WAY_ON}")
     if table.schema:
         scaling = (feature.shift, feature.scale) if _has_scaling(table, feature) else None
         refuse_placeholders(table, column, values, feature.type == "date", scaling)

@@ -2,12 +2,14 @@
 
 import unicodedata
 from contextlib import suppress
+from functools import lru_cache
 
 
 def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
+@lru_cache(2**12)
 def key(name: str) -> str:
     """Names are the same in any letter case, and however their words are joined."""
     return " ".join(fold(name).replace("_", " ").replace("-", " ").split())

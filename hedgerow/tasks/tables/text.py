@@ -1,6 +1,8 @@
 """Reading text within a limit on its size."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,15 @@ def parse_json(text: str, origin: object) -> Any:
 
 
 def read_text(path: Path, limit: int) -> str:
+    with reading(path, limit):
+        return path.read_text(encoding="utf-8-sig")
+
+
+@contextmanager
+def reading(path: Path, limit: int) -> Iterator[None]:
     try:
         require_size(path, path.stat().st_size, limit)
-        return path.read_text(encoding="utf-8-sig")
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
