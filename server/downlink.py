@@ -15,14 +15,15 @@ _FORMAT = 1
 class Downlink:
     """So the model that is scored and saved is the very one that the clients hold.
 
-    What a step leaves out is added to the next one, so the errors do not pile up.
+    A step is unbiased, and later training corrects its error. Adding that error to the next step as well would correct
+    it twice, and make a model that learns quickly oscillate.
     """
 
     def __init__(self, plan: Plan, first: Values) -> None:
         self.trained, model = plan.layout.trained, first.weights[: plan.layout.trained].cpu()
         # No client can build another run's model.
         self.trail, model = (Trail((mark_of(model),)), model) if plan.config.start_from else Trail.from_built(model)
-        self.first, self.remainder = self._with(first, model), torch.zeros_like(model)
+        self.first = self._with(first, model)
         self.holds: dict[int, int] = {}
         """The mark of the model on which each client was last asked to train."""
         self.unrecorded: dict[int, int] = {}
@@ -30,11 +31,7 @@ class Downlink:
 
     def moved(self, before: Values, after: Values, change: Tensor) -> Values:
         """In place of `after`, which is `change` away from `before`."""
-        model, wanted = before.weights[: self.trained].cpu(), change[: self.trained].cpu() + self.remainder
-        if not (model + wanted).isfinite().all():
-            wanted = change[: self.trained].cpu()
-        self.trail, moved = self.trail.moved(model, wanted)
-        self.remainder = (wanted - (moved - model)).nan_to_num_(0, 0, 0)
+        self.trail, moved = self.trail.moved(before.weights[: self.trained].cpu(), change[: self.trained].cpu())
         return self._with(after, moved)
 
     def charge(self, client: int, size: int) -> None:
@@ -52,10 +49,10 @@ class Downlink:
     def state(self) -> dict[str, Tensor]:
         tables = {"holds": self.holds, "unrecorded": self.unrecorded}
         state = {name: torch.tensor([*table.items()], dtype=torch.int64) for name, table in tables.items()}
-        return state | self.trail.state() | {"remainder": self.remainder, "format": torch.tensor(_FORMAT)}
+        return state | self.trail.state() | {"format": torch.tensor(_FORMAT)}
 
     def restore(self, state: Tensors) -> None:
         if int(state["format"]) > _FORMAT:
             raise InputError("the checkpoint's compression is in a later format than this Hedgerow reads; upgrade it")
-        self.trail, self.remainder = Trail.restored(state, self.trained), state["remainder"].cpu()
+        self.trail = Trail.restored(state, self.trained)
         self.holds, self.unrecorded = dict(state["holds"].tolist()), dict(state["unrecorded"].tolist())
