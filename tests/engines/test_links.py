@@ -1,7 +1,6 @@
 """Thin, dead and broken links, through real relays. Time runs faster here: a link is dead after 2.8 s, not 28."""
 
 import asyncio
-import base64
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import pytest
 from commands import until
 from federations import in_thread
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, RecordDict
-from traffic import Relay
+from traffic import Relay, WebProxy
 
 from hedgerow.client.participant import Reply
 from hedgerow.common.errors import HedgerowError, InputError
@@ -212,18 +211,6 @@ def proxies(monkeypatch):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
     return monkeypatch.setenv
-
-
-class WebProxy(Relay):
-    """It tunnels every request to its one server, if the password is right."""
-
-    heard = b""
-
-    def admit(self, near):
-        self.heard = near.recv(4096)
-        knows = base64.b64encode(b"me:p@ss") in self.heard
-        near.sendall(b"HTTP/1.1 %s\r\n\r\n" % (b"200 OK" if knows else b"407 Proxy Authentication Required"))
-        return knows
 
 
 def test_a_client_joins_through_a_proxy_and_names_one_that_refuses(fleet, proxies):

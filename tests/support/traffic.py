@@ -1,5 +1,6 @@
 """A relay on loopback that stands for a client's link. It counts bytes, and can throttle, stall and drop."""
 
+import base64
 import socket
 import threading
 import time
@@ -106,6 +107,18 @@ class Relay:
                 target.sendall(data)
         self._flowing.wait()
         _shut(source, target)
+
+
+class WebProxy(Relay):
+    """It tunnels every request to its one server, if the password is right."""
+
+    heard = b""
+
+    def admit(self, near):
+        self.heard = near.recv(4096)
+        knows = base64.b64encode(b"me:p@ss") in self.heard
+        near.sendall(b"HTTP/1.1 %s\r\n\r\n" % (b"200 OK" if knows else b"407 Proxy Authentication Required"))
+        return knows
 
 
 def _shut(*sockets):

@@ -52,7 +52,7 @@ def open_since(loop: RoundLoop) -> str | None:
 
 
 def as_grown(config: Config, run: Path, credentials: Path) -> Config:
-    """The command that began a run also resumes it, whether it counted the clients itself or left that to the roster."""
+    """The command that began a run also resumes it, whether it or the roster counted the clients."""
     if not (run / CONFIG).exists():
         return config
     earlier = {event.get("from_clients") for event in read_log(run) if event["event"] == GREW}
@@ -77,7 +77,8 @@ class Growth:
             run, before, after = self.loop.directory.path, self.server.clients, error.config.clients
             log_event(run, GREW, round=self.loop.statistics.rounds, from_clients=before, to_clients=after)
             if (run / CONFIG).exists():
-                write_settings(run / CONFIG, error.config)
+                # Rounds that this start adds are stored when it begins, which may be still to come.
+                write_settings(run / CONFIG, error.config.model_copy(update={"rounds": read_config(run).rounds}))
             log.info("the federation grows from %d to %d clients", before, after)
 
     def look(self) -> None:

@@ -22,7 +22,8 @@ class LinkDead(Exception):
     """The server has gone silent while a reply was leaving."""
 
 
-def open_channel(address: Address, credential: Credential | None) -> grpc.Channel:
+def open_channel(address: Address, credential: Credential | None, api: Any = grpc) -> grpc.Channel:
+    """`api` may be grpc.aio."""
     proxy = proxy_for(address)
     options = [
         ("grpc.max_receive_message_length", protocol.MAX_REQUEST_BYTES),
@@ -34,10 +35,10 @@ def open_channel(address: Address, credential: Credential | None) -> grpc.Channe
         *liveness.channel_options(server=False),
     ]
     if credential is None:
-        return grpc.insecure_channel(str(address), options)
+        return api.insecure_channel(str(address), options)
     pems = (credential.authority, credential.key, credential.certificate)
     tls = grpc.ssl_channel_credentials(*(pem.encode() for pem in pems))
-    return grpc.secure_channel(str(address), tls, [*options, ("grpc.ssl_target_name_override", SERVER_NAME)])
+    return api.secure_channel(str(address), tls, [*options, ("grpc.ssl_target_name_override", SERVER_NAME)])
 
 
 class Outbox:
