@@ -7,13 +7,14 @@ from typing import NamedTuple
 from flwr.app import RecordDict
 from torch import Tensor
 
+from hedgerow.aggregation.parcel import Parcel
 from hedgerow.aggregation.screener import Screener
 from hedgerow.aggregation.tolerance import fewest_replies
 from hedgerow.attacks.adversary import Orders
 from hedgerow.common import protocol
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.plan import Plan
-from hedgerow.experiment.waiting import share_of
+from hedgerow.experiment.waiting import rounds_late, share_of
 from hedgerow.flower.messages import Answer
 from hedgerow.flower.replies import content_of
 from hedgerow.server.assignment import Assignment
@@ -111,6 +112,15 @@ class NetworkRace(Race, RelayGrid):
 
     def rehearsals(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
         return self._wiretap.overhear(clients)
+
+    def audible(self, clients: Sequence[int]) -> dict[int, Parcel]:
+        """Attackers take their places first, and hear the honest clients who fill the rest."""
+        self.close(promised=0 if rounds_late(self.plan) else len(self._attackers))
+        # Late answers alone may have filled the round, and an attack that heard nobody would flatter the rule.
+        enough = share_of(len(clients), min(self.plan.config.wait_for, 0.5))
+        while len(self.counted.keys() & clients) < enough and (arrived := self.next_arrivals()):
+            self.count(arrived)
+        return {client: self.counted[client] for client in clients if client in self.counted}
 
     def next_arrivals(self) -> Collection[int]:
         while not (ready := self.ready()) and not self.owed.keys().isdisjoint(self.runners):

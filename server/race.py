@@ -1,6 +1,6 @@
 """A round that closes before everyone has answered. The engine says only who answers when."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +40,7 @@ class Race:
         assignment, adversary, asked = self.assignment, self.plan.adversary, self.free()
         self._attackers = adversary.attacking(assignment.round, asked)
         adversary.direct(self, assignment.round, asked, assignment.rule, assignment.values.weights)
+        self.count(client for client in self.ready() if client in self._attackers)
         self.close()
 
     def awaited(self) -> dict[int, int]:
@@ -56,6 +57,10 @@ class Race:
         raise NotImplementedError
 
     def rehearsals(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
+        raise NotImplementedError
+
+    def audible(self, clients: Sequence[int]) -> dict[int, Parcel]:
+        """The answers of these honest clients that attackers who know the updates are shown."""
         raise NotImplementedError
 
     def next_arrivals(self) -> Collection[int]:
@@ -76,11 +81,9 @@ class Race:
         return [client for client in self.runners if client in self.held and self.held[client].not_before <= number]
 
     def overhear(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
-        """Attackers take their places first, and hear the honest clients who fill the rest."""
         if clients[0] in self._attackers:
             return self.rehearsals(clients)
-        self.close(promised=0 if rounds_late(self.plan) else len(self._attackers))
-        seen = updates_of({c: self.counted[c] for c in clients if c in self.counted}, self.assignment.values.weights)
+        seen = updates_of(self.audible(clients), self.assignment.values.weights)
         self.notes["overheard"] = seen.ids
         return seen.ids, seen.matrix
 
@@ -91,4 +94,7 @@ class Race:
         while len(self.counted) < answers or sum(own.row is not None for own in self.counted.values()) < rows:
             if not (arrived := self.next_arrivals()):
                 return
-            self.counted |= {client: self.held.pop(client) for client in arrived}
+            self.count(arrived)
+
+    def count(self, clients: Iterable[int]) -> None:
+        self.counted |= {client: self.held.pop(client) for client in clients}

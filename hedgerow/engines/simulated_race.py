@@ -55,6 +55,10 @@ class SimulatedRace(Race):
     def rehearsals(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
         return self._exchange.overhear(clients)
 
+    def audible(self, clients: Sequence[int]) -> dict[int, Parcel]:
+        """All of them, even those that are still on their way, which is the worst case."""
+        return {client: self.held[client] for client in clients}
+
     def next_arrivals(self) -> Collection[int]:
         dues = {client: self.held[client].due for client in self.ready()}
         self.clock = max(self.clock, min(dues.values(), default=0))
@@ -75,7 +79,7 @@ class ReplayedRace(SimulatedRace):
         self._arrivals, self._awaited, self._dropped = (
             {int(client): value for client, value in record[key].items()} for key in ("arrivals", "awaited", "dropped")
         )
-        self._versions, self._overheard = self._arrivals | self._awaited, record.get("overheard", self._arrivals)
+        self._versions, self._overheard = self._arrivals | self._awaited, {*record.get("overheard", self._arrivals)}
         absent = {client: why for client, why in self._dropped.items() if client not in self._versions}
         super().__init__(plan, assignment, exchange, absent)
         if self._versions.keys() != {*self.runners}:
@@ -87,25 +91,18 @@ class ReplayedRace(SimulatedRace):
     def free(self) -> list[int]:
         return [client for client in self.runners if self._versions[client] == self.assignment.round]
 
-    def overhear(self, clients: Sequence[int]) -> tuple[list[int], Tensor]:
-        if clients[0] not in self._attackers:
-            self._count([client for client in self._overheard if client in clients])
-        return super().overhear(clients)
+    def audible(self, clients: Sequence[int]) -> dict[int, Parcel]:
+        return super().audible([client for client in clients if client in self._overheard])
 
-    def run(self, held: Any, clock: float) -> None:
-        super().run(held, clock)
-        self._count(self._arrivals.keys() - self.counted.keys())
+    def ready(self) -> list[int]:
+        return []
 
-    def next_arrivals(self) -> Collection[int]:
-        return ()
-
-    def _count(self, clients: Collection[int]) -> None:
-        for client in clients:
-            parcel = self.held.pop(client)
+    def close(self, promised: int = 0) -> None:
+        self.count(self._arrivals)
+        for client, parcel in self.counted.items():
             # A link that broke, or a reply that was malformed, cannot happen here by itself.
             if (refusal := self._dropped.get(client, NOT_FINITE)) != NOT_FINITE:
-                parcel = Parcel(parcel.version, refusal=refusal)
-            self.counted[client] = parcel
+                self.counted[client] = Parcel(parcel.version, refusal=refusal)
 
 
 class Recording:
