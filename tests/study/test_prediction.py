@@ -85,7 +85,7 @@ def test_regression_with_a_model_given_as_an_object(table):
 
 def test_a_run_on_other_data_is_refused(hedgerow):
     hedgerow("run --rounds 1 --out run")
-    assert "only a run on a table" in hedgerow("predict run t.csv", status=2)
+    assert "not trained on a table" in hedgerow("predict run t.csv", status=2)
 
 
 @pytest.mark.parametrize("parameters", ["ignore=cost", "label=cost,task=regression,ignore=label"])
