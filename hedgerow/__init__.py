@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .common.errors import HedgerowError, InputError
+    from .flower.compressed import compressed
     from .flower.privacy import private
     from .flower.protect import protect
     from .flower.rehearsal import attacked
@@ -20,6 +21,7 @@ __all__ = [
     "Run",
     "attacked",
     "audit",
+    "compressed",
     "epsilon",
     "load",
     "make_rule",
@@ -31,7 +33,7 @@ __all__ = [
 __version__ = "0.3.0"
 
 _HOMES = {"protect": "flower.protect", "attacked": "flower.rehearsal", "make_rule": "strategies"}
-_HOMES |= {"private": "flower.privacy", "epsilon": "numerics.privacy"}
+_HOMES |= {"private": "flower.privacy", "epsilon": "numerics.privacy", "compressed": "flower.compressed"}
 _HOMES |= dict.fromkeys(["HedgerowError", "InputError"], "common.errors")
 
 # Flower and Ray call out by default, and read these when first imported. A user's own choice stands.

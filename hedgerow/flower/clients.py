@@ -21,6 +21,7 @@ from hedgerow.common.secrecy import WITHHELD, withholding_errors
 
 from .alteration import Alteration, Arrays, Training, round_in, values_in
 from .arrays import arrays_in
+from .replies import says_delta
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def wrap(client: Any, alteration: Alteration, node: int = 0, *, discreet: bool =
         return _Client(client.to_client(), alteration, context, None, discreet)
     if isinstance(client, type) or not callable(client):
         raise InputError(f"expected a ClientApp, a client_fn, a NumPyClient or a Client, not {client!r}")
-    build = _taking_context(client)
+    build = taking_context(client)
 
     def client_fn(context: Context) -> Client:
         with _guard(discreet):
@@ -56,7 +57,7 @@ def wrap(client: Any, alteration: Alteration, node: int = 0, *, discreet: bool =
     return client_fn
 
 
-def _taking_context(client_fn: Callable[[Any], Any]) -> Callable[[Context], Any]:
+def taking_context(client_fn: Callable[[Any], Any]) -> Callable[[Context], Any]:
     """Flower still accepts `client_fn(cid: str)`, and tells it apart in this way."""
     first = next(iter(inspect.signature(client_fn).parameters.values()), None)
     if first and (first.name == "cid" or first.annotation is str):
@@ -93,12 +94,11 @@ class _App(ClientApp):
                 reply.error = Error(reply.error.code, WITHHELD)
             return reply
         content = reply.content
-        is_delta = any(record.get(protocol.KIND) == protocol.DELTA for record in content.config_records.values())
         if kind == MessageType.TRAIN and (stored := _all_arrays(content)):
             number = round_in(*request.content.config_records.values(), {protocol.ROUND: request.metadata.group_id})
             training = Training(context, number, lambda other: self._train(request, other))
             sent = values_in(_all_arrays(request.content))
-            sent = {key: np.zeros_like(array) for key, array in sent.items()} if is_delta else sent
+            sent = {key: np.zeros_like(array) for key, array in sent.items()} if says_delta(content) else sent
             altered = self.alteration.altered(training, sent, stored)
             for place, (name, record) in enumerate(list(content.array_records.items())):
                 content[name] = ArrayRecord({key: altered.get(_named(place, key), a) for key, a in record.items()})

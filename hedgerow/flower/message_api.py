@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 from hedgerow.aggregation.form import Reply
 from hedgerow.aggregation.screener import Screener
 
+from .compressing_messages import Compressing
 from .messages import expire_after
 from .metrics import alike, median_of
 from .protection import Average, Protected, Protection
@@ -113,6 +114,7 @@ class Beneath(CheckedStart):
     evaluate_metrics_aggr_fn = _MetricsFunction()
 
 
+COMPRESSING = Compressing
 LAST_BASES = (Beneath,)
 BEFORE_OTHER_AVERAGES: dict[str, type] = {}
 

@@ -18,6 +18,7 @@ from hedgerow.aggregation.stages import Malformed
 from hedgerow.common.errors import InputError, excerpt
 
 from .arrays import NUMPY, arrays_in
+from .compressing_proxies import Compressing
 from .flat import first_model
 from .metrics import Outline, outline_of, require_usual
 from .protection import Average, Protected, Protection
@@ -125,6 +126,7 @@ class BeforeAverageLoss:
         return super().aggregate_evaluate(server_round, results, failures)
 
 
+COMPRESSING = Compressing
 LAST_BASES = ()
 BEFORE_OTHER_AVERAGES = {"aggregate_evaluate": BeforeAverageLoss}
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
 from torch import Tensor
 
 from hedgerow.common.errors import InputError
 from hedgerow.strategies.state import entries_under
 
+from .arrays import values_of
 from .wrappers import flower_classes
 
 _MEMORY = ("m_t", "v_t", "momentum_vector", "current_weights")
@@ -50,3 +52,22 @@ def restore(strategy: Any, state: Mapping[str, Tensor]) -> None:
             setattr(strategy, _MODEL, ndarrays_to_parameters(listed))
         if name != _MODEL and (keyed or listed):
             setattr(strategy, name, keyed or listed)
+
+
+def replace_copies(strategy: Any, made: Mapping[str, Array], taken: Mapping[str, Array]) -> None:
+    """An optimiser that keeps the model that it `made` must take its next step from the one `taken` in its place."""
+    contents = [array.data for array in made.values()]
+    for name, own in list(vars(strategy).items()):
+        if isinstance(own, ArrayRecord) and [array.data for array in own.values()] == contents:
+            setattr(strategy, name, ArrayRecord(dict(taken)))
+        elif isinstance(own, Parameters) and own.tensors == contents:
+            setattr(strategy, name, Parameters([array.data for array in taken.values()], own.tensor_type))
+        elif isinstance(own, list | dict) and _holds(list(own.values()) if isinstance(own, dict) else own, made):
+            values = [values_of(array).copy() for array in taken.values()]
+            setattr(strategy, name, dict(zip(own, values, strict=True)) if isinstance(own, dict) else values)
+
+
+def _holds(own: list[Any], arrays: Mapping[str, Array]) -> bool:
+    if len(own) != len(arrays) or not all(isinstance(one, np.ndarray | np.generic) for one in own):
+        return False
+    return all(np.array_equal(one, values_of(array)) for one, array in zip(own, arrays.values(), strict=True))

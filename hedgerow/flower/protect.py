@@ -9,15 +9,16 @@ from collections.abc import Collection
 from types import ModuleType
 from typing import Any, TypeVar
 
-from hedgerow.common.errors import InputError
+from hedgerow.common.errors import InputError, unknown
 from hedgerow.strategies.rule import Rule
 from hedgerow.strategies.trusting import Trusting
 
 from .choices import Choices
+from .compressed_link import CompressedLink
 from .defence import Defence
 from .protection import Protected, Protection
 from .versions import require_message_api
-from .wrappers import adds_noise, flower_classes, is_flowers
+from .wrappers import adds_noise, flower_classes, is_flowers, refuse_privacy_wrapper
 
 S = TypeVar("S")
 
@@ -42,6 +43,7 @@ def protect(
     seed: int | None = None,
     server_update: Any = None,
     server_loss: Any = None,
+    compression: str = "none",
 ) -> S:
     """`strategy`, with its averaging replaced by screening and a robust rule.
 
@@ -61,6 +63,8 @@ def protect(
         server_update: For `validated` and `fltrust`: trains the arrays that it is given on the server's data, and
             returns the new ones.
         server_loss: For a rule that tests candidates: the loss of the arrays that it is given, on the server's data.
+        compression: "auto" sends one bit for each value of the large arrays, in both directions. Every client must be
+            wrapped in `hedgerow.compressed`.
 
     Raises:
         InputError: A rule has no meaning in this strategy. The message says why.
@@ -80,6 +84,11 @@ def protect(
     if protection.rule.trusted_samples and not (server_update or server_loss):
         raise InputError(f"{protection.rule.name} needs the server's own data; give server_update or server_loss")
     protection.check_noise(strategy if inner is not strategy else None, inner)
+    if compression not in ("none", "auto"):
+        raise unknown("compression", str(compression), ("none", "auto"))
+    if compression == "auto":
+        refuse_privacy_wrapper(inner is not strategy and strategy)
+        protection.link = CompressedLink()
     return assemble(strategy, protection)
 
 
@@ -97,7 +106,8 @@ def assemble(strategy: Any, protection: Protection) -> Any:
     protection.strategy, protection.original, protection.wrapped = inner, strategy, wrapped
     protection.overridden = wrapped or not all(map(is_flowers, owners))
     if not wrapped:
-        return _twin(inner, (api.Screened, *bases), vars(inner), protection)
+        first = (api.COMPRESSING, api.Screened) if protection.link else (api.Screened,)
+        return _twin(inner, (*first, *bases), vars(inner), protection)
     attributes = vars(strategy) | {"strategy": _twin(inner, bases, vars(inner), protection)}
     return _twin(strategy, (api.Screened, type(strategy), *api.LAST_BASES), attributes, protection)
 

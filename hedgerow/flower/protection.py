@@ -18,8 +18,9 @@ from hedgerow.strategies.state import entries_under, prefixed
 
 from . import optimisers
 from .choices import text_in, text_tensor
+from .compressed_link import CompressedLink
 from .defence import STATE_VERSION, Defence
-from .wrappers import too_little_noise
+from .wrappers import noisy_caller, refuse_privacy_wrapper, too_little_noise
 
 T = TypeVar("T")
 Result = TypeVar("Result", bound=tuple[Any, Any])
@@ -50,6 +51,9 @@ class Protection(Defence):
 
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
+        self.link: CompressedLink | None = None
+        self.exchanges: dict[str, Any] = {}
+        """Under compression, what went out with the last requests of each kind."""
         self._screened: Screener[Any] = Screener({})
         self._proposed: Outcome | None = None
         self._last_round = self._restored_round = self._offset = 0
@@ -62,6 +66,17 @@ class Protection(Defence):
         super().check_noise(wrapper)
         if wrapper and optimisers.has_optimiser(strategy or self.strategy):
             raise too_little_noise(wrapper, "a server optimiser's step")
+
+    def compressing(self) -> CompressedLink:
+        refuse_privacy_wrapper(noisy_caller())
+        assert self.link
+        return self.link
+
+    def compressed(self, strategy: Any, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The model that the nodes will rebuild, in place of the strategy's new one."""
+        model = self.compressing().leave(arrays)
+        optimisers.replace_copies(strategy, arrays, model)
+        return model
 
     def start_round(self, server_round: int, arrays: Mapping[str, Array]) -> int:
         """Returns the round's number. Flower counts from 1 again after a restart, which an optimiser must not."""

@@ -41,6 +41,10 @@ def read_content(content: RecordDict, samples_key: str = protocol.SAMPLES) -> Re
     return read_arrays(only_arrays(content), metrics_of(content).get(samples_key), kinds == [protocol.DELTA])
 
 
+def says_delta(content: RecordDict) -> bool:
+    return any(record.get(protocol.KIND) == protocol.DELTA for record in records_in(content, ConfigRecord).values())
+
+
 def read_arrays(stored: Mapping[str, Array], samples: Any = None, is_delta: bool = False) -> Reply:
     arrays, storage = {}, {}
     for key, array in stored.items():

@@ -65,3 +65,11 @@ def too_little_noise(wrapper: object, cause: str) -> InputError:
         f"{type(wrapper).__name__} scales its noise for a plain mean, but one client can move {cause} much further, "
         "so the privacy that it claims would be false; add the noise on the clients with hedgerow.private"
     )
+
+
+def refuse_privacy_wrapper(wrapper: object) -> None:
+    if wrapper:
+        raise InputError(
+            f"{type(wrapper).__name__} bounds the length of each update, which compression changes; "
+            "use hedgerow.private on the clients, or no compression"
+        )
