@@ -123,6 +123,17 @@ class _Exchange:
         self.refused: dict[int, str] = {}
 
     def order(self, orders: Orders) -> Tensors | None:
+        plan, threads = self.federation.plan, torch.get_num_threads()
+        if not plan.stages.compresses:
+            return self._order(orders)
+        # Rounding depends on the number of threads, and a sign would magnify it. So use as many as a networked client.
+        torch.set_num_threads(plan.config.client_cpus)
+        try:
+            return self._order(orders)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _order(self, orders: Orders) -> Tensors | None:
         federation, lent = self.federation, None
         if members := self._still_to_train(orders.honest):
             turn = self._turn(federation.honest, members)
