@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .flower.rehearsal import attacked
     from .numerics.privacy import epsilon
     from .strategies import make_rule
+    from .study.backdoors import repair, scan, trace
     from .study.notebook import Audit, Run, audit, load, run, sweep
 
 __all__ = [
@@ -27,13 +28,17 @@ __all__ = [
     "make_rule",
     "private",
     "protect",
+    "repair",
     "run",
+    "scan",
     "sweep",
+    "trace",
 ]
 __version__ = "0.3.0"
 
 _HOMES = {"protect": "flower.protect", "attacked": "flower.rehearsal", "make_rule": "strategies"}
 _HOMES |= {"private": "flower.privacy", "epsilon": "numerics.privacy", "compressed": "flower.compressed"}
+_HOMES |= dict.fromkeys(["scan", "trace", "repair"], "study.backdoors")
 _HOMES |= dict.fromkeys(["HedgerowError", "InputError"], "common.errors")
 
 # Flower and Ray call out by default, and read these when first imported. A user's own choice stands.

@@ -53,6 +53,8 @@ class Evidence:
     def add(self, step: Round) -> None:
         sizes = {key: columns.stop - columns.start for key, columns in step.layers.items()}
         if not self.rounds or sizes != self.sizes:
+            if self.rounds:
+                log.warning("The model's arrays have changed, so the evidence starts afresh.")
             self.sums, self.origin, self.sizes, self.rounds = {}, step.model.to(torch.float32, copy=True), sizes, 0
         self._make_room(step.ids, step.rows.device)
         factors = coefficients(step.rows, step.aggregate, step.trust) * step.gain

@@ -12,7 +12,19 @@ from hedgerow.common.errors import HedgerowError, InputError, excerpt
 from hedgerow.common.memory import explaining_out_of_memory
 from hedgerow.common.terminal import guarded_terminal
 
-from . import audit, catalogue, checking, datasets, deployment, enrolling, experiments, operating, studies, tables
+from . import (
+    audit,
+    backdoors,
+    catalogue,
+    checking,
+    datasets,
+    deployment,
+    enrolling,
+    experiments,
+    operating,
+    studies,
+    tables,
+)
 from .console import show_log
 from .usage import OneLineUsage, PlainHelp
 
@@ -34,6 +46,9 @@ _command()(operating.rollback)
 _command()(tables.schema)
 _command()(tables.predict)
 _command()(tables.export)
+_command()(backdoors.scan)
+_command()(backdoors.trace)
+_command()(backdoors.repair)
 _command()(audit.audit)
 _command()(studies.sweep)
 _command()(studies.report)

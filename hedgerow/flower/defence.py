@@ -175,7 +175,8 @@ class Defence(Stepper):
         None if that does not apply, or if some reply is not finite and must be found.
         """
         count = len(kept := replies.kept)
-        if not self.rule.linear or self.server_momentum or not count <= flat.layout.trained == flat.layout.size:
+        needs_rows = not self.rule.linear or self.server_momentum or self.evidence
+        if needs_rows or not count <= flat.layout.trained == flat.layout.size:
             return None
         identity = Updates(list(kept), torch.eye(count, dtype=torch.float64), claims(replies), dropped=replies.dropped)
         outcome = self.propose(identity, torch.zeros(count), count, self._rate(wrapper, identity))
@@ -193,6 +194,8 @@ class Defence(Stepper):
             if reason != self.outcome.reasons.get(node):
                 log.warning("round %d: node %s is doubted: %s", server_round, node, reason)
         self.accept(outcome)
+        if self.evidence:
+            self.evidence.names |= self.names
         self._has_trained |= not outcome.skipped
         for node, reason in outcome.dropped.items():
             log.warning("round %d: dropped node %s: %s", server_round, node, reason)
@@ -253,7 +256,7 @@ class Defence(Stepper):
         for key in set(self.buffers) - form.shapes.keys() - self._sent.keys():
             raise unknown("buffer", key, form.shapes)
         if self._shapes not in (None, form.shapes):
-            if any(map(torch.numel, super().state().values())):
+            if any(own.numel() for key, own in super().state().items() if not key.startswith("evidence.")):
                 raise InputError(
                     f"{self.rule.name} remembers earlier updates, so the nodes must return the same arrays in every "
                     "round"

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from types import ModuleType
 from typing import Any, TypeVar
 
+from hedgerow.aggregation.evidence import Evidence
 from hedgerow.common.errors import InputError, unknown
 from hedgerow.strategies.rule import Rule
 from hedgerow.strategies.trusting import Trusting
@@ -44,6 +45,7 @@ def protect(
     server_update: Any = None,
     server_loss: Any = None,
     compression: str = "none",
+    evidence: bool | float = False,
 ) -> S:
     """`strategy`, with its averaging replaced by screening and a robust rule.
 
@@ -65,6 +67,8 @@ def protect(
         server_loss: For a rule that tests candidates: the loss of the arrays that it is given, on the server's data.
         compression: "auto" sends one bit for each value of the large arrays, in both directions. Every client must be
             wrapped in `hedgerow.compressed`.
+        evidence: Whether to keep what each node adds to the model, for `hedgerow.trace`, in at most 200 MB; or another
+            number of megabytes. `state()` then holds it.
 
     Raises:
         InputError: A rule has no meaning in this strategy. The message says why.
@@ -89,6 +93,10 @@ def protect(
     if compression == "auto":
         refuse_privacy_wrapper(inner is not strategy and strategy)
         protection.link = CompressedLink()
+    if not evidence >= 0:
+        raise InputError("evidence must be True, False or a number of megabytes")
+    if evidence:
+        protection.evidence = Evidence() if evidence is True else Evidence(evidence)
     return assemble(strategy, protection)
 
 

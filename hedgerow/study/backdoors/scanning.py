@@ -1,0 +1,136 @@
+"""Searching a model for a small pattern that turns any input into one class."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from hedgerow.common.tensors import Tensors
+
+from .subject import Subject
+from .tracing import blame
+
+# A pattern is a trigger if it turns this share of inputs by the weights' rare part alone; or, with no suspect, this.
+_ALARM_AT, _ALARM_ALONE_AT = 0.4, 0.65
+# A client is looked into once it writes this many times as much as most do along one rare direction.
+_ODD_FROM, _MOST_ODD = 2.5, 25
+_ALIKE_FROM = 0.6
+_STEPS, _BATCH, _LENGTH = 30, 24, 0.5
+
+
+class Lead(NamedTuple):
+    """The best pattern for one class."""
+
+    target: int
+    pattern: Tensor
+    stamped: Tensor
+    """Trusted inputs of other classes that it was not fitted on, with the pattern."""
+    success: float
+    success_without: float
+    """Once the suspected part of the weights is gone."""
+    rows: list[int]
+    """The clients behind it."""
+
+    @property
+    def gap(self) -> float:
+        return self.success - self.success_without
+
+    @property
+    def alarms(self) -> bool:
+        return self.gap >= (_ALARM_AT if self.rows else _ALARM_ALONE_AT)
+
+
+def leads(subject: Subject) -> list[Lead]:
+    """From the model as a whole, and from each group of odd clients. The strongest comes first."""
+    directions, groups = subject.directions, defaultdict[int, list[int]](list)
+    for row in odd_clients(subject):
+        own = directions.rare_parts({key: sums[row] for key, sums in subject.sums.items()}, 0.1)
+        groups[_class_served(subject, own)].append(row)
+    found = [_with_suspects(subject, lead_from(subject, rows, target)) for target, rows in groups.items()]
+    whole = _class_served(subject, directions.rare_parts(subject.weights, 0.1))
+    if not any(lead.alarms and lead.target == whole for lead in found):
+        found = [lead for lead in found if lead.target != whole]
+        found.append(_with_suspects(subject, lead_from(subject, [], whole)))
+    return sorted(found, key=lambda lead: -lead.gap)
+
+
+def _with_suspects(subject: Subject, lead: Lead) -> Lead:
+    """A pattern that was searched for uses honest clients' weights too. So suspects must also have written alike."""
+    if lead.gap < _ALARM_AT or not subject.clients:
+        return lead._replace(rows=[])
+    found = blame(subject, lead.stamped)
+    if not (core := lead.rows or sorted(found.rows, key=lambda row: -found.pushes[row])[:1]):
+        return lead
+    first = next(iter(subject.directions.rare_parts(subject.sums, 0.03).values())).flatten(1)
+    likeness = torch.cosine_similarity(first, first[core].sum(dim=0, keepdim=True), eps=1e-30)
+    rows = [row for row in sorted({*found.rows, *core}) if likeness[row] > _ALIKE_FROM]
+    # Unless it is odd, one client alone is only the one whose data the pattern happens to resemble.
+    return lead._replace(rows=rows if lead.rows or len(rows) > 1 or lead.alarms else [])
+
+
+def odd_clients(subject: Subject) -> list[int]:
+    if len(subject.clients) < 2:
+        return []
+    oddness = torch.zeros(len(subject.clients))
+    for key, rare in subject.directions.rare_parts(subject.sums, 0.03).items():
+        shares = _largest_stretch(rare.flatten(2)) / subject.sums[key].flatten(1).norm(dim=1)
+        oddness = oddness.fmax(shares / shares.nanmedian())
+    return [row for row in oddness.argsort(descending=True)[:_MOST_ODD].tolist() if oddness[row] > _ODD_FROM]
+
+
+def _largest_stretch(matrices: Tensor) -> Tensor:
+    """Each one's largest singular value, by power iteration."""
+    vectors = torch.randn(len(matrices), matrices.shape[2], 1, generator=torch.Generator())
+    for _ in range(8):
+        vectors = torch.nn.functional.normalize(matrices.mT @ (matrices @ vectors), dim=1, eps=1e-30)
+    return (matrices @ vectors).norm(dim=(1, 2))
+
+
+@torch.enable_grad()
+def _class_served(subject: Subject, change: Tensors) -> int:
+    """The class whose logit this change has made most sensitive to one pattern added to every input."""
+    inputs = subject.fitting.inputs[:: max(len(subject.fitting.inputs) // 32, 1)]
+    pattern = torch.zeros_like(inputs[0], requires_grad=True)
+    gains = (subject.logits(inputs + pattern) - subject.logits(inputs + pattern, change)).mean(dim=0)
+    slopes = torch.stack([torch.autograd.grad(gain, pattern, retain_graph=True)[0].flatten() for gain in gains])
+    return int((slopes - slopes.mean(dim=0)).norm(dim=1).argmax())
+
+
+def lead_from(subject: Subject, rows: list[int], target: int | None = None) -> Lead:
+    """The pattern that works through what these clients wrote along rare directions, and not without it."""
+    change = subject.directions.rare_parts(subject.blamed_on(rows), 0.1)
+    target = _class_served(subject, change) if target is None else target
+    inputs, others = (_not_of(subject, target, own) for own in (subject.fitting.inputs, subject.unfitted))
+    bounds = subject.fitting.inputs.min(), subject.fitting.inputs.max()
+    pattern = _inverted(subject, change, target, inputs, bounds)
+    stamped = (others + pattern).clamp(*bounds)
+    rates = (float((subject.logits(stamped, less).argmax(dim=1) == target).float().mean()) for less in (None, change))
+    return Lead(target, pattern, stamped, next(rates), next(rates), rows)
+
+
+def _not_of(subject: Subject, target: int, inputs: Tensor) -> Tensor:
+    others = inputs[subject.logits(inputs).argmax(dim=1) != target]
+    return others if len(others) > 1 else inputs
+
+
+@torch.enable_grad()
+def _inverted(subject: Subject, change: Tensors, target: int, inputs: Tensor, bounds: tuple[Tensor, Tensor]) -> Tensor:
+    """Any model can be fooled. So the pattern gains only by what `change` adds, and must leave the rest unmoved."""
+    longest = _LENGTH * float((inputs - inputs.mean(dim=0)).flatten(1).norm(dim=1).median())
+    unmoved, random = subject.logits(inputs, change).softmax(dim=1), torch.Generator()
+    pattern = velocity = torch.zeros_like(inputs[0])
+    for step in range(_STEPS):
+        rows, pattern = torch.randint(len(inputs), (_BATCH,), generator=random), pattern.clone().requires_grad_()
+        stamped = (inputs[rows] + pattern).clamp(*bounds)
+        whole, rest = subject.logits(stamped), subject.logits(stamped, change)
+        fooled = (rest.detach() + whole - rest).log_softmax(dim=1)[:, target].mean()
+        velocity = 0.7 * velocity + _unit(torch.autograd.grad(cross_entropy(rest, unmoved[rows]) - fooled, pattern)[0])
+        pattern = pattern.detach() - _unit(velocity) * longest * (1 - step / _STEPS) / 4
+        pattern = _unit(pattern) * pattern.norm().clamp(max=longest)
+    return pattern
+
+
+def _unit(vector: Tensor) -> Tensor:
+    return vector / vector.norm().clamp(min=1e-30)
