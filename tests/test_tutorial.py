@@ -5,19 +5,24 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas
 import pytest
-from commands import BIN, ROOT, free_port, records, summary
+from commands import BIN, ROOT, free_port, records, summary, until
+from federations import Site
 from sklearn.datasets import load_diabetes
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from watching import fetch, headlines
 
 import hedgerow
+from hedgerow.runs.event_log import read_log
+from hedgerow.tasks.on_device import open_data
 
 
 def pooled_predictions():
@@ -33,14 +38,19 @@ def pooled_predictions():
     )
 
 
-def follow(commands, page, environment=os.environ):
+def start(commands, page, environment=os.environ):
     text = (ROOT / "docs/tutorials" / page).read_text()
     for name, content in re.findall(r'(?ms)^```\w+ title="(.*?)"\n(.*?)^```', text):
         Path(name).write_text(content)
     blocks = re.findall(r"(?ms)^```sh\n(.*?)^```", text)
-    Path("tutorial.sh").write_text("".join(blocks).replace(":9092", f":{free_port()}") + "wait\n")
+    script = "".join(blocks).replace(":9092", f":{free_port()}").replace(":9093", f":{free_port()}")
+    Path("tutorial.sh").write_text(script + "wait\n")
     environment = environment | {"HEDGEROW": str(ROOT), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    return commands.start("bash", "-eu", "tutorial.sh", env=environment).ends_with(0, seconds=900)
+    return commands.start("bash", "-eu", "tutorial.sh", env=environment)
+
+
+def follow(commands, page, environment=os.environ):
+    return start(commands, page, environment).ends_with(0, seconds=900)
 
 
 @pytest.mark.slow
@@ -78,20 +88,43 @@ def test_protecting_a_flower_app(commands, flower_environment):
 
 
 @pytest.mark.slow
-def test_the_sites_tutorial(commands):
-    output = follow(commands, "sites.md")
-    assert "'patient_id' looks like an id" in output and "held-out rows" in output
+def test_the_operating_drill(commands):
+    shell, doubted_on_page = start(commands, "operating.md"), set()
+    address = until(lambda: re.search(r"http://\S+token=\S+(?=\n)", shell.output), 300)[0]
+    while not Path("run/superseded").exists() and shell.poll() is None:
+        doubted_on_page.add(headlines(fetch(address)[1])["Doubted"][0])
+        time.sleep(0.5)
+    output = shell.ends_with(0, seconds=900)
+    assert "'patient_id' looks like an id" in output and re.search(r"(?m)^4 +revoked", output)
+
+    (alert,) = Path("alerts.txt").read_text().splitlines()
+    assert 21 <= int(re.search(r"Client 4 is doubted since round (\d+)", alert)[1]) <= 30
+    assert "Client 4" in doubted_on_page
+
+    story = [(event["event"], event.get("client")) for event in read_log(Path("run"))]
+    lives = [("started", None), ("doubted", 4), ("stopped", None), ("revoked", 4), ("rolled back", None)]
+    lives += [("resumed", None), ("resumed", None), ("finished", None)]
+    assert [entry for entry in story if entry[0] not in ("enrolled", "joined", "left", "refused", "renewed")] == lives
+    assert story[:5] == [("enrolled", site) for site in range(5)]
+    assert sorted(story[6:11]) == [("joined", site) for site in range(5)]
+    after = story[story.index(("resumed", None)) + 1 :]
+    assert ("refused", 4) in after and ("joined", 4) not in after
+    assert "renewed" in dict(after[: after.index(("resumed", None))]) and "It had ended without a word" in output
+
+    recovered = records("run")
+    assert recovered[:20] == records("run/superseded/1")[:20] and len(recovered) == 100
+    assert not any(record["trust"][4] for record in recovered[20:])
+    assert summary("run")["accuracy"] == pytest.approx(without_the_fifth_site(commands)["accuracy"], abs=0.02)
+
     found = pandas.read_csv("predictions.csv")
-    worse = load_diabetes().target[found["patient_id"] - 1000] > 140
-    accuracy = ((found["prediction"] == "Worse") == worse).mean()
-    assert len(found) == 82 and accuracy > (pooled_predictions() == np.where(worse, "Worse", "Stable")).mean() - 0.05
-    assert summary("run")["accuracy"] == pytest.approx(accuracy, abs=0.15)
+    truth = np.where(load_diabetes().target[found["patient_id"] - 1000] > 140, "Worse", "Stable")
+    assert len(found) == 82 and (found["prediction"] == truth).mean() > (pooled_predictions() == truth).mean() - 0.05
 
 
-@pytest.mark.slow
-def test_the_operating_tutorial(commands):
-    output = follow(commands, "operating.md")
-    assert "3 of 4 are connected" in output and re.search(r"(?m)^3 +revoked", output)
-    poisoned, recovered = records("run/superseded/1"), records("run")
-    assert poisoned[20]["loss"] > 1.3 * poisoned[19]["loss"] and poisoned[-1]["auc"] < 0.5
-    assert recovered[:20] == poisoned[:20] and len(recovered) == 40 and summary("run")["auc"] > 0.75
+def without_the_fifth_site(commands):
+    site = Site(commands, 4, secure=False)
+    site.serve("--schema schema.json --out alone")
+    for client in range(4):
+        site.join(client, data_file=open_data(Path(f"clinic-{client}.csv"), None))
+    site.server.ends_with(0)
+    return summary("alone")

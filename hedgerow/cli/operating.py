@@ -36,7 +36,7 @@ def log(
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each event, for programs.")] = False,
 ) -> None:
     """Show who did what in a run, and when: starts, joins, refusals, doubts, credentials and rollbacks."""
-    from hedgerow.runs.event_log import read_log
+    from hedgerow.runs.event_log import clients_of, read_log
     from hedgerow.runs.provenance import read_events
     from hedgerow.runs.records import CONFIG
     from hedgerow.runs.wording import sentence
@@ -47,7 +47,7 @@ def log(
             raise InputError(f"{run} is not a run: it has no {CONFIG}")
         # An earlier release kept its few events with the provenance, to the second.
         earlier = [event for event in read_events(run) if not events or event["time"][:19] < events[0]["time"][:19]]
-        for event in (event for event in earlier + events if client in (None, event.get("client"))):
+        for event in (event for event in earlier + events if client in (None, *clients_of(event))):
             print(json.dumps(event) if as_json else f"{printable(event['time'])}  {sentence(event)}")
 
 

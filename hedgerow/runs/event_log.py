@@ -144,3 +144,9 @@ def as_written(run: Path) -> tuple[Event, ...]:
 def _parsed(run: Path, *version: int) -> tuple[Event, ...]:
     """A page or a scraper asks again and again, and the log seldom grows."""
     return tuple(event for _, event in events_after(run))
+
+
+def clients_of(event: Event) -> list[int]:
+    """Whom it concerns. One command that enrols or revokes a whole fleet makes one event."""
+    fleet = event.get("clients")
+    return [event["client"]] if "client" in event else fleet if isinstance(fleet, list) else []

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .event_log import Event, as_written
+from .event_log import Event, as_written, clients_of
 
 DOUBTED, CLEARED = "doubted", "cleared"
 QUORUM_LOST, QUORUM_REGAINED = "quorum lost", "quorum regained"
@@ -30,7 +30,8 @@ class Standing:
         if kind == DOUBTED:
             self.doubted[event["client"]] = event
         elif kind in (CLEARED, "revoked"):
-            self.doubted.pop(event.get("client", -1), None)
+            for client in clients_of(event):
+                self.doubted.pop(client, None)
         elif kind in (QUORUM_LOST, QUORUM_REGAINED, "finished"):
             self.quorum_lost = event if kind == QUORUM_LOST else None
         elif kind in (SCORE_FELL, SCORE_RECOVERED):

@@ -17,15 +17,16 @@ _SENTENCES = {
     "diverged": "The run diverged, and ended after round {round}.",
     "rolled back": "The run was rolled back[ by {by}] from round {from_round} to round {round}.",
     "extended": "The run was extended[ by {by}] from {from_rounds} to {to_rounds} rounds.",
+    "grew": "The federation grew from {from_clients} to {to_clients} clients after round {round}.",
     "set aside": "The code had changed, so the results were set aside[ by {by}] in {earlier_result}.",
     "started from a model": "The run took its first model from {source}.",
     "joined": "Client {client} joined[ from {address}].",
     "left": "Client {client} left[: {reason}].",
     "refused": "A connection[ of client {client}][ from {address}] was refused[: {reason}].",
-    "enrolled": "Client {client} was enrolled[ by {by}].",
-    "revoked": "Client {client} was revoked[ by {by}].",
-    "renewed": "The credential of[ client {client}][ {holder}] was renewed[ until {expires}].",
-    "expiring": "The credential of {holder} ends at {expires}, and has not been renewed.",
+    "enrolled": "[Client {client} was][{fleet:,} clients were] enrolled[ by {by}][, until {expires:.10}].",
+    "revoked": "[Client {client} was][{fleet:,} clients were] revoked[ by {by}].",
+    "renewed": "Client {client} renewed its credential[, until {expires:.10}].",
+    "expiring": "The credential of {holder} ends at {expires:.16} UTC, and has not been renewed.",
     "omitted": "Too many to list[, of client {client}]:[ {joined} joins][ {left} departures][ {refused} refusals]"
     "[ {renewed} renewals].",
     "doubted": "Client {client} is doubted since round {round}: {reason}.",
@@ -39,13 +40,15 @@ _COMMON = ("time", "event", "format_version")
 
 
 def sentence(event: Event) -> str:
+    known = event | ({"fleet": len(event["clients"])} if isinstance(event.get("clients"), list) else {})
+
     def optional(part: re.Match[str]) -> str:
-        return part[1] if event.keys() >= set(re.findall(r"{(\w+)}", part[1])) else ""
+        return part[1] if known.keys() >= set(re.findall(r"{(\w+)", part[1])) else ""
 
     try:
         form = _SENTENCES[event["event"]] + "[ {omitted} more like this went unlisted before it.]"
-        return printable(re.sub(r"\[(.*?)\]", optional, form).format_map(event))
-    except KeyError:
+        return printable(re.sub(r"\[(.*?)\]", optional, form).format_map(known))
+    except (KeyError, ValueError):
         details = ", ".join(f"{key} {value}" for key, value in event.items() if key not in _COMMON)
         return printable(f"{event['event'].capitalize()}{': ' * bool(details)}{details}.")
 

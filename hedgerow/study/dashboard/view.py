@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hedgerow.runs.client_scores import CLIENTS, read_table
-from hedgerow.runs.event_log import Event, read_log, timestamp
+from hedgerow.runs.event_log import Event, clients_of, read_log, timestamp
 from hedgerow.runs.records import CONFIG, read_config, read_summary
 from hedgerow.runs.standing import ALERTS
 from hedgerow.runs.status import read_status
@@ -86,7 +86,7 @@ class View:
             ["Doubt", Marked("Doubted", "bad") if site["doubt"] else Marked("None", "good"), site["doubt"]],
         ]
         remarks = [[own["round"], own["remark"]] for own in reversed(rounds) if own["remark"]][:EVENTS_SHOWN]
-        events = [event for event in self.events if event.get("client") == client]
+        events = [event for event in self.events if client in clients_of(event)]
         return self._document(
             f"Client {self._label(client)}",
             Section("Now", [Headlines(["question", "answer", "remark"], answers)]),
