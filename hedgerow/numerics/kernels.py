@@ -1,7 +1,11 @@
 """Compiled CPU loops over a range of columns of the update matrix. Numba caches them on disk."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
 from numba import njit
+from numba.extending import intrinsic
 
 GRAM_BLOCK = 1024
 SORT_BLOCK = 256
@@ -175,6 +179,21 @@ def _add_dot(total: float, a: _Four, b: _Four) -> float:
     return total + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
 
 
+def _instruction(name: str) -> Any:
+    """One of LLVM's functions of two floats, whose result means nothing if either is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = arguments[0].type
+        function = builder.module.declare_intrinsic(name, [kind], ir.FunctionType(kind, [kind, kind]))
+        return builder.call(function, arguments, fastmath=["nnan", "nsz"])
+
+    return intrinsic(lambda _, a, b: (a(a, a), emit))
+
+
+# Written as a choice, a value that may stay in its place becomes a masked store, which is slow on AMD without AVX-512.
+_smaller, _larger = _instruction("llvm.minnum"), _instruction("llvm.maxnum")
+
+
 @_compiled
 def _sort_block(rows: np.ndarray, network: np.ndarray, first: int, width: int, block: np.ndarray) -> bool:
     """Sort many columns at once into `block`, with a comparator network. Returns whether every value was finite."""
@@ -188,8 +207,8 @@ def _sort_block(rows: np.ndarray, network: np.ndarray, first: int, width: int, b
         low, high = network[pair, 0], network[pair, 1]
         for k in range(SORT_BLOCK):
             a, b = block[low, k], block[high, k]
-            block[low, k] = a if a < b else b
-            block[high, k] = a if a > b else b
+            block[low, k] = _smaller(a, b)
+            block[high, k] = _larger(a, b)
     return finite
 
 
@@ -227,7 +246,8 @@ def near_median(rows: np.ndarray, network: np.ndarray, count: int, out: np.ndarr
         for i in range(n - count):
             lowest, above = block[i % count], block[i + count]
             for k in range(SORT_BLOCK):
-                lowest[k] = above[k] if np.float64(lowest[k]) + above[k] < twice_median[k] else lowest[k]
+                a, b = lowest[k], above[k]
+                lowest[k] = _larger(a, b if np.float64(a) + b < twice_median[k] else np.float32(-np.inf))
         total[:] = 0.0
         for i in range(count):
             for k in range(SORT_BLOCK):
