@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hedgerow.algorithms import Algorithm
 from hedgerow.attacks import InformedAttack
@@ -13,6 +13,7 @@ from hedgerow.common.randomness import Purpose, stream, torch_seeded
 from hedgerow.experiment.plan import Plan
 from hedgerow.models.building import probe
 from hedgerow.numerics.columns import COMPILE_FROM
+from hedgerow.training.tuning import SPARSE_BYTES
 
 _MB = 10**6
 # Numba, and the chunks in which a cohort is trained.
@@ -53,6 +54,9 @@ def bytes_needed(plan: Plan, algorithm: Algorithm, processes: int = 0) -> Needs:
     # An optimiser's two running averages.
     training += 2 * vector * (config.optimiser != "sgd")
     data = _data_bytes(plan)
+    if plan.device.type == "cpu" and not any(isinstance(module, nn.Conv2d) for module in plan.model.modules()):
+        # Sparse steps keep the nonzero inputs, which exist twice while they are gathered.
+        data += 2 * min(data, SPARSE_BYTES) * (config.engine == "local" and not algorithm.sends_gradients)
     # What is kept for each client exists twice while it is replaced. Twelve float64 tables bound the distances.
     computing = training + data + vector * (_matrices(plan) * rows + 2 * kept)
     computing += 96 * rows**2 * plan.rule.compares_pairs + _working_bytes(plan, rows * plan.layout.size)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hedgerow.aggregation.stages import Malformed
 from hedgerow.aggregation.updates import Updates
+from hedgerow.algorithms import make_algorithm
 from hedgerow.attacks.adversary import Orders
 from hedgerow.attacks.attack import claimed_samples
 from hedgerow.client.client import Client
@@ -38,6 +39,7 @@ class LocalFederation:
         counts = self.rows.counts if isinstance(self.rows, Users) else torch.tensor([len(own) for own in self.rows])
         # The smallest and the largest client show whether, and how, everyone can be trained.
         self.extremes = {k: self.rows[k] for k in (int(counts.argmin()), int(counts.argmax()))}
+        self._median_size = int(counts.median())
         self.trained_ahead: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         """Updates and losses for the next round, by cohort, that were computed together with other runs'."""
         self._recording = Recording(plan.config, Path(run)) if (run := plan.config.arrivals_from) else None
@@ -46,7 +48,8 @@ class LocalFederation:
         plan = self.plan
         cohort = kind(plan.config.training, plan.dataset, plan.state.with_statistics({}), self.samples, self.extremes)
         if plan.device.type == "cpu":
-            tune_for_cpu(cohort.descent)
+            typical = make_algorithm(plan.config.algorithm).samples_trained(cohort.settings, self._median_size, 1)
+            tune_for_cpu(cohort, plan.config.per_round, typical)
         return cohort
 
     @cached_property

@@ -2,33 +2,34 @@
 
 import warnings
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hedgerow.common.devices import free_memory
+from hedgerow.common.devices import free_memory, to_device
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.common.layout import Layout
 from hedgerow.common.memory import is_out_of_memory
 from hedgerow.common.modules import copy_to_train
-from hedgerow.common.randomness import torch_seeded
+from hedgerow.common.randomness import globals_seeded, torch_seeded
 from hedgerow.experiment.config import Training
 from hedgerow.models.objectives import Objective
 from hedgerow.models.state import watched_keys
-from hedgerow.tasks import Dataset, Samples
+from hedgerow.tasks import Samples
 
+from .chain import Link, chain_of
+from .convolutions import HAS_BLOCKS, Convolutions, block_sequences
 from .dense import DenseDescent
 from .descent import Descent, LoopDescent, VmapDescent, is_counter
+from .onednn import USE_ONEDNN, convolve_tokens
 from .optimisers import is_plain
-
-if TYPE_CHECKING:
-    from .sparse import SparseSGD
 
 # On a CPU a chunk should stay near the size of the cache. On a GPU it is a fixed share of the memory.
 _CPU_CHUNK_BYTES = 48 * 2**20
 _GPU_CHUNK_SHARE = 0.2
+_LARGEST_RECORDED_BATCH = 32
 
 
 Probe = tuple[Tensor, Tensor]
@@ -42,46 +43,67 @@ class Batching(NamedTuple):
 
 
 def choose_batching(
-    choice: str, model: nn.Module, layout: Layout, objective: Objective, probe: Probe, batch_size: int
+    settings: Training,
+    model: nn.Module,
+    layout: Layout,
+    objective: Objective,
+    probe: Probe,
+    batch_sizes: tuple[int, int],
 ) -> Batching:
-    watched = watched_keys(model, layout, probe[0])
-    loop, sample = LoopDescent(model, layout, objective, watched), probe[0]
-    weights = layout.flatten(model.state_dict())
-    client_bytes = 4 * layout.size + _bytes_per_sample(loop, weights, probe) * batch_size
+    """`batch_sizes` are the smallest and the largest that it will be given."""
+    choice, sample, weights = settings.batching, probe[0], layout.flatten(model.state_dict())
+    parts = model, layout, objective, watched_keys(model, layout, sample)
+    loop = LoopDescent(*parts)
+    client_bytes = 4 * layout.size + _bytes_per_sample(loop, weights, probe) * batch_sizes[1]
     if client_bytes > (free := free_memory(sample.device)):
         raise InputError(
-            f"a batch of {batch_size:,} needs {client_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
+            f"a batch of {batch_sizes[1]:,} needs {client_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
         )
+    _note_habits(loop, weights, probe)
     budget = _CPU_CHUNK_BYTES
     if sample.is_cuda:
         budget = int(_GPU_CHUNK_SHARE * torch.cuda.get_device_properties(sample.device).total_memory)
-    chunk = max(budget // client_bytes, 1)
-    if choice in ("auto", "sparse") and type(objective) is Objective and (dense := DenseDescent.of(model, layout)):
+    chunk, sizes = max(budget // client_bytes, 1), {batch_sizes[0], 3, min(batch_sizes[1], _LARGEST_RECORDED_BATCH)}
+    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    chain = choice in ("auto", "sparse") and not convolves and chain_of(loop.model, sample[0], sizes)
+    dense = chain and DenseDescent.of(chain, sample[0], layout, objective, loop.others.initial)
+    if dense and _agrees(dense, loop, weights, probe):
         # It has little overhead to spread, so on a CPU smaller chunks win.
         return Batching(dense, chunk if sample.is_cuda else max(chunk // 3, 1))
-    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
     # On a CPU, vmap only saves overhead, so it pays for small models alone; batched convolutions are slower.
     if choice == "vmap" or (choice == "auto" and (sample.is_cuda or (chunk >= 64 and not convolves))):
-        batched = VmapDescent(model, layout, objective, watched)
+        batched = VmapDescent(*parts)
         if (failure := _obstacle_to_vmap(loop) or _failure(batched, weights, probe)) is None:
+            batched.loop = loop if choice == "auto" and sample.is_cpu else None
             return Batching(batched, chunk)
         if choice == "vmap":
             raise InputError(f"this model cannot be batched with vmap ({failure}); set batching = auto")
     if choice == "auto" and convolves and sample.is_cpu:
-        faster = LoopDescent(model, layout, objective, watched, channels_last=True)
-        if _failure(faster, weights, probe) is None:
-            return Batching(faster, 1)
+        for blocked in (True, False) if HAS_BLOCKS and settings.precision == "float32" else (False,):
+            faster = LoopDescent(*parts)
+            faster.draws, faster.writes_weights = loop.draws, loop.writes_weights
+            _arrange_convolutions(faster, chain_of(faster.model, sample[0], sizes), blocked)
+            if _agrees(faster, loop, weights, probe):
+                return Batching(faster, 1)
     return Batching(loop, 1)
 
 
-def sparse_steps(settings: Training, descent: Descent, dataset: Dataset, samples: Samples) -> "SparseSGD | None":
-    """None unless the settings ask for them."""
-    if settings.batching != "sparse":
-        return None
-    if not isinstance(descent, DenseDescent) or descent.squashes:
-        raise _not_sparse(
-            "a perceptron of Linear, ReLU and Dropout layers, with the built-in loss and no class_weights"
-        )
+def _arrange_convolutions(loop: LoopDescent, chain: list[Link] | None, blocked: bool) -> None:
+    if not (chain and blocked):
+        loop.model.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
+    if chain:
+        loop.forward = Convolutions(chain, blocked)
+        return
+    if blocked:
+        block_sequences(loop.model)
+    if USE_ONEDNN:
+        convolve_tokens(loop.model)
+
+
+def unmet_by_sparse(settings: Training, descent: Descent, samples: Samples) -> list[str]:
+    """What sparse steps need and lack."""
+    if not (isinstance(descent, DenseDescent) and descent.plain_layers):
+        return ["a perceptron of Linear, ReLU and Dropout layers, with the built-in loss and no class_weights"]
     needs = {
         "device = cpu": samples.labels.is_cpu,
         "precision = float32": settings.precision == "float32",
@@ -90,15 +112,7 @@ def sparse_steps(settings: Training, descent: Descent, dataset: Dataset, samples
         "gradient_limit = 0": not settings.gradient_limit,
         "Numba, which is not installed": find_spec("numba"),
     }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise _not_sparse(" and ".join(unmet))
-    from .sparse import SparseSGD
-
-    return SparseSGD(descent, dataset, samples)
-
-
-def _not_sparse(need: str) -> InputError:
-    return InputError(f"batching = sparse needs {need}; otherwise set batching = auto")
+    return [need for need, met in needs.items() if not met]
 
 
 def smallest_batch(model: nn.Module, inputs: Tensor) -> int:
@@ -120,8 +134,33 @@ def _obstacle_to_vmap(loop: LoopDescent) -> str | None:
     return next((f"training changes {key}" for key in sorted(loop.others.moved) if not is_counter(key)), None)
 
 
-def _try(descent: Descent, weights: Tensor, probe: Probe) -> None:
-    descent(weights, probe[0][None], probe[1][None], [np.random.default_rng(0)], torch.empty_like(weights)[None])
+def _try(descent: Descent, weights: Tensor, probe: Probe) -> Tensor:
+    out = torch.empty_like(weights)
+    with torch.no_grad():
+        descent(weights, probe[0][None], probe[1][None], [np.random.default_rng(0)], out[None])
+    return out
+
+
+def _note_habits(loop: LoopDescent, weights: Tensor, probe: Probe) -> None:
+    """From a loop that has taken a step."""
+    renormalises = any(getattr(module, "max_norm", None) for module in loop.model.modules())
+    loop.writes_weights = renormalises or not loop.holds(weights)
+    with globals_seeded(np.random.default_rng(0), weights.device) as has_drawn, torch.no_grad():
+        loop.loss(loop.model(probe[0].clone()), probe[1])
+        loop.draws = has_drawn()
+
+
+def _agrees(faster: Descent, loop: LoopDescent, weights: Tensor, probe: Probe) -> bool:
+    """Whether it runs, and finds the plain loop's gradient on a batch of noise."""
+    inputs, targets = (torch.cat([side] * 4) for side in probe)
+    if inputs.dtype == torch.float32:
+        inputs += to_device(np.random.default_rng(0).random(inputs.shape, np.float32) / 2, inputs.device)
+    try:
+        found, expected = (_try(descent, weights, (inputs.clone(), targets)) for descent in (faster, loop))
+    except Exception:  # The user's own code can raise anything.
+        return False
+    # Rounding can tip a ReLU or a maximum over.
+    return bool((found - expected).norm() <= 0.02 * expected.norm() or not expected.norm().isfinite())
 
 
 def _failure(descent: Descent, weights: Tensor, probe: Probe) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 from hedgerow.common.devices import to_device
 
@@ -29,12 +30,16 @@ def dropout_factors(
     """(clients, *shape) factors: 0 with probability p, and otherwise 1 / (1 - p). Padding past `lengths` draws none."""
     size = math.prod(shape)
     counts = [size] * len(randoms) if lengths is None else (lengths * math.prod(shape[1:])).tolist()
-    kept = np.empty((len(randoms), size), bool)
+    kept, least = np.zeros((len(randoms), size), bool), np.uint16(dropped_below(p))
     for row, count, random in zip(kept, counts, randoms, strict=True):
-        np.greater_equal(draws(random, count), dropped_below(p), out=row[:count])
-        row[count:] = False
+        np.greater_equal(draws(random, count), least, out=row[:count])
     factors = to_device(kept.view(np.uint8), like.device).to(like.dtype)
     return factors.mul_(1 / (1 - p) if p < 1 else 0).view(len(randoms), *shape)
+
+
+def for_torch(random: np.random.Generator) -> np.random.Generator:
+    """The stream that keys any other randomness in one step of a model. It leaves the draws above alone."""
+    return random.spawn(1)[0]
 
 
 class Streams:
@@ -53,6 +58,9 @@ class KeyedDropout(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if not (self.training and self.p):
             return inputs
+        if has_torch_function((inputs,)):
+            # So that a recording of the model shows one call.
+            return handle_torch_function(self.forward, (inputs,), inputs)
         factors, member = dropout_factors(self.streams.randoms, inputs.shape, self.p, inputs), self.streams.member
         return inputs * (factors[member] if isinstance(member, int) else torch.index_select(factors, 0, member)[0])
 

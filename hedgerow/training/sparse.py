@@ -21,7 +21,7 @@ class SparseSGD:
     """Trains one client at a time, in a copy of the weights that is laid out for the kernels."""
 
     def __init__(self, dense: DenseDescent, dataset: Dataset, samples: Samples) -> None:
-        self._dense, self._dataset, self._samples = dense, dataset, samples
+        self._layout, self._plain, self._dataset, self._samples = dense.layout, dense.plain_layers, dataset, samples
         self._layers: tuple[Layer, ...] = ()
 
     def descend(
@@ -76,9 +76,9 @@ class SparseSGD:
         if self._layers and samples <= self._layers[0].outputs.shape[1]:
             return
         samples += -samples % BLOCK_ROWS
-        shapes = {slot.key: slot.shape for slot in self._dense.layout.slots}
+        shapes = {slot.key: slot.shape for slot in self._layout.slots}
         layers = []
-        for layer in self._dense.layers:
+        for layer in self._plain:
             (width, inputs), p = shapes[layer.weight], layer.dropout
             dense = ((inputs // WIDE + 1) * WIDE, width), (samples, width), (samples, width)
             room = *(_panels(*shape) for shape in dense), _room(inputs + 1, samples)
@@ -87,8 +87,8 @@ class SparseSGD:
 
     def _pairs(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Matching views of the kernels' weights and of the flat vector."""
-        views = self._dense.layout.views(vector)
-        for names, layer in zip(self._dense.layers, self._layers, strict=True):
+        views = self._layout.views(vector)
+        for names, layer in zip(self._plain, self._layers, strict=True):
             weights, biases = (views[key].split(layer.weights.shape[2]) for key in (names.weight, names.bias))
             for panel, weight, bias in zip(torch.from_numpy(layer.weights), weights, biases, strict=True):
                 yield panel[: weight.shape[1], : len(bias)], weight.T

@@ -1,8 +1,8 @@
 """Training a cohort of clients at once. A networked client is a cohort of one."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -18,13 +18,17 @@ from hedgerow.experiment.config import Training
 from hedgerow.models.calling import returns_probabilities
 from hedgerow.tasks import Dataset, Samples
 
-from .batching import choose_batching, smallest_batch, sparse_steps
+from .batching import choose_batching, smallest_batch, unmet_by_sparse
 from .dense import DenseDescent
-from .descent import LoopDescent, Randoms, Statistics
+from .descent import FEWEST_FOR_VMAP, LoopDescent, Randoms, Statistics, VmapDescent
 from .losses import class_weights_of, training_objective, with_weights
+from .optimisers import is_plain
 from .precision import PRECISIONS
 from .shard import Shard
-from .work import Carried, LocalWork, train_keyed
+from .work import Carried, LocalWork, TakeSteps, train_keyed
+
+if TYPE_CHECKING:
+    from .sparse import SparseSGD
 
 HONEST = TrainingHooks()
 
@@ -63,13 +67,29 @@ class Trainer:
             )
         self.seat(rows)
         probe = probe[0], self._targets(probe[1][None], self.shards[:1])[0]
-        largest_batch = max(shard.batch_size for shard in self.shards)
-        self.descent, self.chunk = choose_batching(
-            settings.batching, model, self.layout, self._objective, probe, largest_batch
-        )
-        self.descent.precision = PRECISIONS[settings.precision]
+        batch_sizes = self._smallest_batch, max(shard.batch_size for shard in self.shards)
+        self.descent, self.chunk = choose_batching(settings, model, self.layout, self._objective, probe, batch_sizes)
+        self._loop = self.descent.loop if isinstance(self.descent, VmapDescent) else self.descent
+        for descent in filter(None, (self.descent, self._loop)):
+            descent.precision = PRECISIONS[settings.precision]
         self._padded_to = settings.batch_size if self._pads() else 0
-        self._sparse = sparse_steps(settings, self.descent, dataset, samples)
+        self._plain_steps = is_plain(settings.optimiser) and not (settings.weight_decay or settings.gradient_limit)
+        self.sparse: Callable[[], SparseSGD] | None = None
+        if settings.batching == "sparse":
+            self.take_sparse_steps()
+
+    def take_sparse_steps(self) -> None:
+        if unmet := unmet_by_sparse(self.settings, self.descent, self.samples):
+            raise InputError(f"batching = sparse needs {' and '.join(unmet)}; otherwise set batching = auto")
+
+        def make() -> "SparseSGD":
+            from .sparse import SparseSGD
+
+            assert isinstance(self.descent, DenseDescent)
+            return SparseSGD(self.descent, self.dataset, self.samples)
+
+        # On first use, since not every algorithm takes plain steps.
+        self.sparse = cache(make)
 
     def _pads(self) -> bool:
         """Whether short batches are padded, so that unequal clients share each call.
@@ -123,18 +143,20 @@ class Trainer:
         nothing = out.new_zeros(1).expand(self.layout.trained)
         memory = nothing.expand(len(out), -1) if carried.memory is None else carried.memory
         broadcast = nothing if carried.broadcast is None else carried.broadcast
-        carried.reported = []
+        carried.reported = [{} for _ in self.shards]
         plugin, alone = plugin_classes(type(self._recipe)) or hooks.may_draw, bool(hooks.on_step)
-        sees_steps = hooks.on_step or (hooks.on_gradient and not hooks.sign)
-        sparse = partial(self._sparse_steps, hooks) if self._sparse and not sees_steps else None
-        manner = 0 if hooks.on_batch else self._padded_to, hooks.loss_limit, sparse
+        manner = 0 if hooks.on_batch else self._padded_to, hooks.loss_limit, self._whole_steps(hooks)
         while start < len(out):
             # Equal chunks, so that no small last one wastes a pass.
             part = slice(start, start + 1 if alone else start - (-len(out) // -(-len(out) // self.chunk)))
-            shards = self.shards[part]
-            statistics = [dict(carried.statistics) for _ in shards]
-            given = self.settings, round_number, rate, weights, memory[part], broadcast, shards
+            # Larger clients first, so that those who still have a full batch to train on are neighbours.
+            seats = range(len(out))[part]
+            members = sorted(seats, key=lambda member: -len(self.shards[member].rows))
+            rows = part if members == list(seats) else to_device(np.array(members), out.device)
+            shards, statistics = [self.shards[k] for k in members], [dict(carried.statistics) for _ in members]
             try:
+                own_memory = memory[part if carried.memory is None else rows]
+                given = self.settings, round_number, rate, weights, own_memory, broadcast, shards
                 work = LocalWork(*given, partial(self._gradient, hooks), out[part], losses[part], statistics, *manner)
                 if not plugin:
                     self._recipe.train(work)
@@ -146,14 +168,30 @@ class Trainer:
                     raise
                 self.chunk = len(shards) // 2
                 continue
-            carried.reported += statistics
+            if rows is not part:
+                out[rows], losses[rows] = out[part].clone(), losses[part].clone()
+                if carried.memory is not None:
+                    memory[rows] = own_memory
+            for member, own in zip(members, statistics, strict=True):
+                carried.reported[member] = own
             start = part.stop
         return losses
+
+    def _whole_steps(self, hooks: TrainingHooks) -> TakeSteps | None:
+        """A way to take a client's steps without ever laying out a gradient, if nothing needs to see one."""
+        if not self._plain_steps or hooks.on_step or (hooks.on_gradient and not hooks.sign):
+            return None
+        if self.sparse:
+            return partial(self._sparse_steps, hooks)
+        loop, few = self._loop, self._loop is self.descent or len(self.shards) < 2 * FEWEST_FOR_VMAP
+        if isinstance(loop, LoopDescent) and few and not loop.writes_weights:
+            return partial(self._looped_steps, loop, hooks)
+        return None
 
     @property
     def models_at_once(self) -> int:
         """How many models `train_models` can take, if the model has no statistics."""
-        return 0 if self._sparse or isinstance(self.descent, LoopDescent) else self.chunk // len(self.shards)
+        return 0 if self.sparse or isinstance(self.descent, LoopDescent) else self.chunk // len(self.shards)
 
     @torch.no_grad()
     def train_models(self, weights: Tensor, round_number: int, rate: float) -> tuple[Tensor, Tensor]:
@@ -178,14 +216,36 @@ class Trainer:
         random: np.random.Generator,
         rate: float,
         out: Tensor,
+        _: dict[str, Tensor],
     ) -> float:
         def altered(rows: np.ndarray) -> tuple[Tensor, Tensor]:
             inputs, labels = self.batch(rows[None], [random], hooks)
             return inputs[0], labels[0]
 
-        assert self._sparse
+        assert self.sparse
         hook = altered if self._sees_batches(hooks) else None
-        return self._sparse.descend(weights, batches, hook, random, rate * (hooks.sign or 1), hooks.loss_limit, out)
+        return self.sparse().descend(weights, batches, hook, random, rate * (hooks.sign or 1), hooks.loss_limit, out)
+
+    def _looped_steps(
+        self,
+        loop: LoopDescent,
+        hooks: TrainingHooks,
+        shard: Shard,
+        weights: Tensor,
+        batches: Sequence[np.ndarray],
+        random: np.random.Generator,
+        rate: float,
+        out: Tensor,
+        moved: dict[str, Tensor],
+    ) -> Tensor:
+        def prepared(rows: np.ndarray) -> Batch:
+            if not (self._sees_batches(hooks) or self._class_weights):
+                return self._gather(rows)
+            inputs, labels = self.batch(rows[None], [random], hooks)
+            return inputs[0], self._targets(labels, [shard])[0]
+
+        rate *= hooks.sign or 1
+        return loop.descend(weights, map(prepared, batches), random, rate, hooks.loss_limit, out, moved)
 
     def _gradient(
         self,
@@ -216,12 +276,15 @@ class Trainer:
 
     def batch(self, rows: np.ndarray, randoms: Randoms, hooks: TrainingHooks) -> Batch:
         """The inputs and labels of these samples. There is a row of indices, and a stream, for each client."""
-        chosen = to_device(np.where(rows < 0, rows[:, :1], rows).ravel(), self.samples.labels.device)
-        batch = self.dataset.batch(Samples(*(side.index_select(0, chosen) for side in self.samples)))
-        inputs, labels = (side.unflatten(0, (len(rows), -1)) for side in batch)
+        batch = self._gather(np.where(rows < 0, rows[:, :1], rows).ravel())
+        inputs, labels = (side.reshape(*rows.shape, *side.shape[1:]) for side in batch)
         if self.settings.augment:
             inputs = self.dataset.augment(inputs, list(randoms))
         return hooks.on_batch(inputs, labels, self.dataset.class_count) if hooks.on_batch else (inputs, labels)
+
+    def _gather(self, rows: np.ndarray) -> Batch:
+        chosen = to_device(rows, self.samples.labels.device)
+        return self.dataset.batch(Samples(*(side.index_select(0, chosen) for side in self.samples)))
 
     def _descend(
         self,
@@ -235,7 +298,7 @@ class Trainer:
         moved: Statistics,
     ) -> Tensor:
         if self._padded_to and isinstance(self.descent, DenseDescent):
-            losses = self.descent(weights, inputs, targets, randoms, out, real=rows >= 0)
+            losses = self.descent(weights, inputs, targets, randoms, out, moved, real=rows >= 0)
         else:
             losses = self.descent(weights, inputs, targets, randoms, out, moved)
         descent = out[:, : self.layout.trained]

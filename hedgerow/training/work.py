@@ -1,8 +1,8 @@
 """One round's local training for a few clients, as an algorithm directs it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import numpy as np
 import torch
@@ -15,14 +15,16 @@ from hedgerow.common.randomness import Purpose, globals_seeded, stream
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.config import Training
 
-from .descent import Randoms, Statistics
+from .descent import Randoms, Statistics, is_past
 from .optimisers import OPTIMISERS
 from .shard import Shard
 
 Adjust = Callable[[Tensor, Tensor, slice], object]
 """Alters, in place, minus the gradients of one step. It also gets these clients' weights, and their rows."""
 TakeGradient = Callable[[np.ndarray, Tensor, Randoms, Tensor, Statistics, Sequence[Shard]], Tensor]
-TakeSteps = Callable[[Shard, Tensor, Sequence[np.ndarray], np.random.Generator, float, Tensor], float]
+TakeSteps = Callable[
+    [Shard, Tensor, Sequence[np.ndarray], np.random.Generator, float, Tensor, dict[str, Tensor]], Tensor | float
+]
 """All of one client's steps of plain SGD at once. It writes the update, and returns the mean loss."""
 
 
@@ -96,44 +98,45 @@ class LocalWork:
         """New weights minus old, after the local steps."""
         self._begun = True
         if self._take_steps and not adjust:
-            for member, (shard, steps, random) in enumerate(zip(self._shards, self._steps, self._randoms, strict=True)):
-                batches = [shard.batch((self.round - 1) * steps + step) for step in range(steps)]
+            for member, (shard, own, random) in enumerate(
+                zip(self._shards, self._batches(), self._randoms, strict=True)
+            ):
                 self._losses[member] = self._take_steps(
-                    shard, self.weights, batches, random, self.rate, self._out[member]
+                    shard, self.weights, list(own), random, self.rate, self._out[member], self._statistics[member]
                 )
-            return self._out
+            return self._out[:, : self._trained]
         trained, out, local = self._trained, self._out, self.weights.repeat(len(self._shards), 1)
         direct = OPTIMISERS.build(self.settings.optimiser).start(local[:, :trained], self.settings.weight_decay)
         self._losses.zero_()
-        for step in range(max(self._steps)):
-            batches = [
-                shard.batch((self.round - 1) * own + step) if step < own else shard.rows[:0]
-                for shard, own in zip(self._shards, self._steps, strict=True)
-            ]
+        for step, batches in enumerate(zip_longest(*self._batches(), fillvalue=())):
             for part, rows in self._runs(batches):
                 losses = self._step(part, rows, local[part])
                 self._losses[part] += losses
                 descent, own = out[part, :trained], local[part, :trained]
                 if self._loss_limit:
-                    # A model that arrives blown up must fail here too, or the server would not see it diverge.
-                    past = ~(losses <= self._loss_limit) & (losses.isfinite() | (step > 0))
                     # A row may hold several models end to end, each with its own loss.
-                    past = past.view(len(descent), -1, 1)
+                    past = is_past(losses, self._loss_limit, step).view(len(descent), -1, 1)
                     descent.unflatten(1, (past.shape[1], -1)).masked_fill_(past, 0)
                 if adjust:
                     refuse_copy("adjust", adjust(descent, own, part), descent)
                 direct(descent, own, part, step + 1)
                 own.add_(descent, alpha=self.rate)
-                local[part, trained:].add_(out[part, trained:])
+                if trained < out.shape[1]:
+                    local[part, trained:].add_(out[part, trained:])
         torch.sub(local, self.weights, out=out)
         self._losses.view(len(out), -1).div_(self.steps)
         return out[:, :trained]
+
+    def _batches(self) -> list[Iterator[np.ndarray]]:
+        """Each client's, for this round."""
+        pairs = zip(self._shards, self._steps, strict=True)
+        return [map(shard.batch, range((self.round - 1) * steps, self.round * steps)) for shard, steps in pairs]
 
     def _step(self, part: slice, rows: np.ndarray, weights: Tensor) -> Tensor:
         own = self._randoms[part], self._out[part], self._statistics[part], self._shards[part]
         return self._take_gradient(rows, weights, *own)
 
-    def _runs(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
+    def _runs(self, batches: Sequence[Sized]) -> Iterator[tuple[slice, np.ndarray]]:
         """Neighbours with equal batches train together, as a row of indices each. Padding is -1."""
         start = 0
         for length, run in groupby(batches, lambda batch: len(batch) and max(len(batch), self._padded_to)):
