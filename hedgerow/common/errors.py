@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import groupby
 
 from .text import printable
 
 _LONGEST_LINE = 4000
+_LONGEST_LISTING = 30
 
 
 class HedgerowError(Exception):
@@ -57,4 +59,8 @@ def _shortened(line: str) -> str:
 
 
 def listing(clients: Iterable[int]) -> str:
-    return ", ".join(map(str, sorted(clients)))
+    """A long list is given as ranges."""
+    if len(ordered := sorted(clients)) <= _LONGEST_LISTING:
+        return ", ".join(map(str, ordered))
+    runs = ([client for _, client in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
