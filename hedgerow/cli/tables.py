@@ -108,7 +108,8 @@ def predict(
     result = _predictor(run, model).of_file(table, keep or [])
     for name in result.select_dtypes(exclude="number"):
         result[name] = result[name].map({text: _as_text(text) for text in result[name].unique()})
-    result = result.rename(columns=_as_text)
+    # Python writes the same digits as NumPy, in half the time.
+    result = result.astype(dict.fromkeys(result.select_dtypes("float64"), object)).rename(columns=_as_text)
     separator = "\t" if out and out.suffix.lower() == ".tsv" else ","
     _write(out, result.to_csv(index=False, sep=separator).encode(), force)
     if out:
@@ -146,10 +147,10 @@ def sites_dataset(source: str) -> str:
 
 
 def _predictor(run: Path, model: str | None) -> "Predictor":
-    from hedgerow.study.notebook import load_run
+    from hedgerow.runs.records import require_run
     from hedgerow.study.prediction import Predictor
 
-    return Predictor(load_run(run).directory, model)
+    return Predictor(require_run(run), model)
 
 
 def _as_text(cell: Any) -> Any:

@@ -27,6 +27,12 @@ _SCORE = (int, float, type(None))
 _IN_EVERY_SUMMARY = {"format_version": int, "rounds": int, "accuracy": _SCORE, "loss": _SCORE, "diverged": bool}
 
 
+def require_run(directory: Path) -> Path:
+    if not (directory / CONFIG).exists():
+        raise InputError(f"{directory} is not a run: it has no {CONFIG}")
+    return directory
+
+
 def read_config(run: Path) -> Config:
     return Config.of(read_stored(run / CONFIG))
 

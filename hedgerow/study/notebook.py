@@ -15,7 +15,7 @@ from hedgerow.common.errors import HedgerowError, InputError
 from hedgerow.experiment.config import Config
 from hedgerow.runs.model_file import read_model
 from hedgerow.runs.provenance import read_stages
-from hedgerow.runs.records import CONFIG, read_config, read_metrics, read_notes, read_summary
+from hedgerow.runs.records import CONFIG, read_config, read_metrics, read_notes, read_summary, require_run
 
 from .auditing import Audit, audit_directory, conduct_audit
 from .objects import Objects, given
@@ -129,9 +129,7 @@ def load(directory: str | os.PathLike[str]) -> Any:
 
 
 def load_run(directory: str | os.PathLike[str]) -> Run:
-    if not Path(directory, CONFIG).exists():
-        raise InputError(f"{directory} is not a run: it has no {CONFIG}")
-    return Run(Path(directory))
+    return Run(require_run(Path(directory)))
 
 
 def run(

@@ -73,7 +73,10 @@ class OwnDataset(Described):
         inputs, labels = contents.inputs, contents.labels
         if inputs.ndim < 2 or len(inputs) != len(labels) or not inputs.size:
             raise InputError(f"{self.origin} must hold one label and one row of features for each sample")
-        if inputs.dtype.kind not in "fiub" or not np.abs(inputs).max() <= np.finfo(np.float32).max:
+        if (
+            inputs.dtype.kind not in "fiub"
+            or not np.abs([inputs.min(), inputs.max()]).max() <= np.finfo(np.float32).max
+        ):
             raise InputError(f"{self.origin}: the features must be finite numbers")
         if labels.dtype.kind not in "fiubU" or (labels.dtype.kind == "f" and not np.isfinite(labels).all()):
             raise InputError(f"{self.origin}: the labels must be finite numbers or text")

@@ -12,6 +12,7 @@ from hedgerow.common.errors import InputError, excerpt, unknown
 
 from . import dates, formats
 from .column import DASHES, MISSING, Column, Parsed, text_of
+from .delimited import Delimited
 from .numerals import Numbers, marks_shown, numeral
 from .options import DecimalMark, FileOptions
 from .schema import Schema
@@ -105,8 +106,8 @@ class TableFile:
             grid, place = formats.excel(path, options, merit, has_header, MAX_FILE_BYTES), "row"
         else:
             with reading(path, MAX_FILE_BYTES):
-                how = has_header, lenient, lambda name: key(name) in texts, _markers(options, schema)
-                grid, place = formats.delimited(path, options, merit, *how), "line"
+                file, place, gaps = Delimited(path, merit, has_header), "line", _markers(options, schema)
+                grid = file.grid(lambda name: key(name) in texts, gaps, options.decimal, lenient)
         if not grid.filled.any():
             raise InputError(f"{path} has no rows below its header")
         rows = np.logical_or.accumulate(grid.filled[::-1])[::-1] if empty_rows else grid.filled

@@ -89,11 +89,13 @@ def refuse_other_units(table: TableFile, columns: Sequence[Measured]) -> None:
 
     A site with other patients seldom does both, so it may lie much further from the schema before it is refused.
     """
-    judged = [(each, _distance(each), _factor(each)) for each in columns if len(each.values) >= FEW]
-    moved = sorted((distance for _, distance, factor in judged if factor == 1), reverse=True)
-    for (column, values, shift, scale), distance, factor in judged:
-        others = max(moved[int(factor == 1 and distance == moved[0]) :][:1], default=0)
-        lower, median, upper = np.percentile(values, [25, 50, 75])
+    columns = [each for each in columns if len(each.values) >= FEW]
+    quartiles = [_quartiles(each.values) for each in columns]
+    distances = [abs(median - each.shift) / each.scale for each, (_, median, _) in zip(columns, quartiles, strict=True)]
+    judged = list(zip(columns, quartiles, distances, map(_factor, columns), strict=True))
+    moved = sorted((distance for _, _, distance, factor in judged if factor == 1), reverse=True)
+    for (column, values, shift, scale), (lower, median, upper), distance, factor in judged:
+        others = max(moved[:2][int(factor == 1 and distance == moved[0]) :][:1], default=0)
         is_other = (
             factor > 50
             or (factor > 8 and distance > 3)
@@ -112,8 +114,10 @@ def refuse_other_units(table: TableFile, columns: Sequence[Measured]) -> None:
             )
 
 
-def _distance(measured: Measured) -> float:
-    return abs(np.median(measured.values) - measured.shift) / measured.scale
+def _quartiles(values: np.ndarray) -> list[float]:
+    """One sort is several times as quick as NumPy's percentiles."""
+    last = len(values) - 1
+    return np.interp([last / 4, last / 2, 3 * last / 4], np.arange(last + 1.0), np.sort(values)).tolist()
 
 
 def _factor(measured: Measured) -> float:
