@@ -95,7 +95,7 @@ def _spectrum(rows: Tensor, outputs: int) -> Spectrum:
 
 def with_shifts(inputs: Tensor) -> Tensor:
     """Pictures, and after them their copies moved by one pixel in each of eight ways. Other inputs stay as they are."""
-    if not (grid := _as_pictures(inputs)):
+    if not (grid := as_pictures(inputs)):
         return inputs
     pictures, axes = grid
 
@@ -106,7 +106,7 @@ def with_shifts(inputs: Tensor) -> Tensor:
     return moved(moved(pictures, axes[0]), axes[1]).reshape(-1, *inputs.shape[1:])
 
 
-def _as_pictures(inputs: Tensor) -> tuple[Tensor, list[int]] | None:
+def as_pictures(inputs: Tensor) -> tuple[Tensor, list[int]] | None:
     """With their two axes, along which neighbours are alike. A square picture may have come as one row."""
     if inputs.ndim == 2 and (side := math.isqrt(inputs.shape[1])) ** 2 == inputs.shape[1]:
         inputs = inputs.view(-1, side, side)

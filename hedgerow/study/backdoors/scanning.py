@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from hedgerow.common.tensors import Tensors
 
+from .directions import as_pictures
 from .subject import Subject
 from .tracing import blame
 
@@ -17,7 +18,9 @@ _ALARM_AT, _ALARM_ALONE_AT = 0.4, 0.65
 # A client is looked into once it writes this many times as much as most do along one rare direction.
 _ODD_FROM, _MOST_ODD = 2.5, 25
 _ALIKE_FROM = 0.6
-_STEPS, _BATCH, _LENGTH = 30, 24, 0.5
+_STEPS, _BATCH = 30, 24
+# A pattern's greatest length, as a share of a centred input's. Among a table's few features, a trigger must be longer.
+_SHORT, _LONG, _MOST_CLASSES = 0.5, 1.2, 10
 
 
 class Lead(NamedTuple):
@@ -53,6 +56,11 @@ def leads(subject: Subject) -> list[Lead]:
     if not any(lead.alarms and lead.target == whole for lead in found):
         found = [lead for lead in found if lead.target != whole]
         found.append(_with_suspects(subject, lead_from(subject, [], whole)))
+    if subject.clients and not (any(lead.alarms for lead in found) or as_pictures(subject.fitting.inputs)):
+        targets = range(len(subject.classes)) if len(subject.classes) <= _MOST_CLASSES else [whole]
+        longer = [_with_suspects(subject, lead_from(subject, [], target, _LONG)) for target in targets]
+        # So long a pattern fools clean models too, and counts only if it leads to a group.
+        found = [best] if len((best := max(longer, key=lambda own: (len(own.rows), own.gap))).rows) > 1 else found
     return sorted(found, key=lambda lead: -lead.gap)
 
 
@@ -98,13 +106,14 @@ def _class_served(subject: Subject, change: Tensors) -> int:
     return int((slopes - slopes.mean(dim=0)).norm(dim=1).argmax())
 
 
-def lead_from(subject: Subject, rows: list[int], target: int | None = None) -> Lead:
+def lead_from(subject: Subject, rows: list[int], target: int | None = None, length: float = _SHORT) -> Lead:
     """The pattern that works through what these clients wrote along rare directions, and not without it."""
     change = subject.directions.rare_parts(subject.blamed_on(rows), 0.1)
     target = _class_served(subject, change) if target is None else target
     inputs, others = (_not_of(subject, target, own) for own in (subject.fitting.inputs, subject.unfitted))
     bounds = subject.fitting.inputs.min(), subject.fitting.inputs.max()
-    pattern = _inverted(subject, change, target, inputs, bounds)
+    longest = length * float((inputs - inputs.mean(dim=0)).flatten(1).norm(dim=1).median())
+    pattern = _inverted(subject, change, target, inputs, bounds, longest)
     stamped = (others + pattern).clamp(*bounds)
     rates = (float((subject.logits(stamped, less).argmax(dim=1) == target).float().mean()) for less in (None, change))
     return Lead(target, pattern, stamped, next(rates), next(rates), rows)
@@ -116,9 +125,10 @@ def _not_of(subject: Subject, target: int, inputs: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _inverted(subject: Subject, change: Tensors, target: int, inputs: Tensor, bounds: tuple[Tensor, Tensor]) -> Tensor:
+def _inverted(
+    subject: Subject, change: Tensors, target: int, inputs: Tensor, bounds: tuple[Tensor, Tensor], longest: float
+) -> Tensor:
     """Any model can be fooled. So the pattern gains only by what `change` adds, and must leave the rest unmoved."""
-    longest = _LENGTH * float((inputs - inputs.mean(dim=0)).flatten(1).norm(dim=1).median())
     unmoved, random = subject.logits(inputs, change).softmax(dim=1), torch.Generator()
     pattern = velocity = torch.zeros_like(inputs[0])
     for step in range(_STEPS):
