@@ -25,7 +25,9 @@ from hedgerow.tasks.partitions import PARTITIONS, Partition
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from traffic import Relay
 
-CLIENTS, SLOW, RATE, ROUNDS = 20, 4, 8000, 150
+CLIENTS, SLOW, RATE, ROUNDS = 20, 4, 8000, 100
+# The helper that forks the clients cannot find this module, and each would import PyTorch for itself.
+PRELOAD = [run_client.__module__, listening.__module__, "hedgerow.tasks.builtin", "sklearn.datasets"]
 SHARED = {"clients": CLIENTS, "rounds": ROUNDS, "engine": "grpc", "device": "cpu", "metrics": "per_class_accuracy"}
 NINES = {"partition": "slow-nines", "attack": "none"}
 CASES: dict[str, dict[str, Any]] = {
@@ -76,7 +78,7 @@ def measure(settings: dict[str, Any], rate: int | None) -> Result:
             try:
                 for k in range(CLIENTS):
                     address = relay.address if k >= CLIENTS - SLOW else grid.server.address
-                    children.append(start_child(client, config, address, client_folder(keys, k)))
+                    children.append(start_child(client, config, address, client_folder(keys, k), preload=PRELOAD))
                 summary = loop.run(GridFederation(loop, grid))
             finally:
                 stop_children(children)
