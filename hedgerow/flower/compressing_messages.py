@@ -60,9 +60,8 @@ class _Exchange(NamedTuple):
         """A request that the strategy gave other arrays than the model's goes as it is."""
         link, sent = protection.compressing(), {}
         for seat, request in enumerate([] if link.is_idle else sorted(requests, key=_node)):
-            for name in [name for name, record in request.content.array_records.items() if same(record, link.model)][
-                :1
-            ]:
+            records = request.content.array_records
+            if (name := next((name for name in records if same(records[name], link.model)), None)) is not None:
                 sent[_node(request)] = _Sent(name, envelope := link.envelope(seat, protection.numbered(server_round)))
                 short = ArrayRecord(link.request(_node(request), envelope))
                 request.content = RecordDict({**request.content, name: short})

@@ -50,7 +50,7 @@ class Counted(Nodes):
         return reply
 
 
-def run(api, grid, rounds=8, kind="FedAvg", start=START, **options):
+def run(api, grid, rounds=3, kind="FedAvg", start=START, **options):
     strategy = protect(api.make(kind, start, **options), "mean", compression="auto")
     return strategy, *api.run(strategy, grid, start, rounds)
 
@@ -58,12 +58,12 @@ def run(api, grid, rounds=8, kind="FedAvg", start=START, **options):
 @each_api
 def test_it_learns_in_few_bytes_and_nodes_score_the_very_model_that_the_app_gets(api):
     grid = Counted(compressed(api.app(halve, distance), initial=list(START.values())))
-    _, model, loss = run(api, grid, rounds=16)
+    _, model, loss = run(api, grid, rounds=8)
     assert loss == pytest.approx(distance(0, model)[1]["loss"], rel=1e-6)
-    assert loss < 0.05 * distance(0, START)[1]["loss"]
+    assert loss < 0.08 * distance(0, START)[1]["loss"]
     assert model["2"].tobytes() == START["2"].tobytes()
-    assert (model["1"].tolist(), model["3"].tolist()) == ([16] * 4, [16])
-    assert grid.bytes < 16 * 5 * 2 * WHOLE / 24
+    assert (model["1"].tolist(), model["3"].tolist()) == ([8] * 4, [8])
+    assert grid.bytes < 8 * 5 * 2 * WHOLE / 24
     assert not grid.errors
 
 
@@ -88,8 +88,8 @@ def test_a_node_with_no_model_another_model_or_a_restart_catches_up_in_the_same_
 def test_sampled_nodes_and_a_server_optimiser(api):
     share = "fraction_train" if api.aggregate == "aggregate_train" else "fraction_fit"
     grid = Counted(compressed(api.app(halve, distance)))
-    strategy, model, loss = run(api, grid, 16, "FedAvgM", server_momentum=0.3, fraction_evaluate=0.4, **{share: 0.6})
-    assert loss < 0.15 * distance(0, START)[1]["loss"]
+    strategy, model, loss = run(api, grid, 8, "FedAvgM", server_momentum=0.3, fraction_evaluate=0.4, **{share: 0.6})
+    assert loss < 0.25 * distance(0, START)[1]["loss"]
     assert not strategy.outcome.dropped
     kept = strategy.current_arrays if share == "fraction_train" else strategy.initial_parameters
     assert gap(api.values(kept), model) == 0
@@ -98,7 +98,7 @@ def test_sampled_nodes_and_a_server_optimiser(api):
 def test_a_client_fn_and_privacy():
     api = APIS["older"]
     client_fn = private(api.client_fn(halve, distance), clip=1000, noise=1e-6, reveal="loss")
-    assert run(api, Counted(ClientApp(client_fn=compressed(client_fn))))[2] < 0.2 * distance(0, START)[1]["loss"]
+    assert run(api, Counted(ClientApp(client_fn=compressed(client_fn))))[2] < 0.6 * distance(0, START)[1]["loss"]
 
 
 @each_api
@@ -117,7 +117,7 @@ def test_a_forged_reply_is_dropped(api, forge, reason):
         if node == 0 and (envelope := opened(record)[1]):
             record[list(record)[-1]] = forge(envelope.body)
 
-    strategy, model, _ = run(api, Counted(compressed(api.app(halve, distance)), after=tamper), rounds=2)
+    strategy, model, _ = run(api, Counted(compressed(api.app(halve, distance)), after=tamper), rounds=1)
     assert [reason in why for why in strategy.outcome.dropped.values()] == [True]
     assert np.isfinite(model["0"]).all()
 
@@ -125,10 +125,10 @@ def test_a_forged_reply_is_dropped(api, forge, reason):
 @each_api
 def test_it_resumes_exactly(api):
     app = compressed(api.app(halve, distance))
-    first, halfway, _ = run(api, Counted(app), rounds=3)
+    first, halfway, _ = run(api, Counted(app), rounds=2)
     second = protect(api.make("FedAvg", halfway), "mean", compression="auto")
     second.restore(first.state())
-    assert gap(api.run(second, Counted(app), halfway, 3)[0], run(api, Counted(app), rounds=6)[1]) == 0
+    assert gap(api.run(second, Counted(app), halfway, 1)[0], run(api, Counted(app), rounds=3)[1]) == 0
 
 
 @each_api

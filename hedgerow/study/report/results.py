@@ -63,7 +63,10 @@ class Result:
     """The last record that scored natural clients one by one."""
     costs: dict[str, int]
     series: dict[str, np.ndarray]
-    """For natural clients, rows that start with the round; those of `costs` start with the accuracy."""
+    """For natural clients, rows that start with the round; those of `costs` start with the accuracy.
+
+    For any run that counted them from the start, `bytes` has the total so far at each point of the curve.
+    """
     stages: list[Stage] = field(default_factory=list)
     tuned: tuple[str, ...] = ()
     """The settings in which this run is one candidate among others."""
@@ -151,16 +154,18 @@ def _read(run: Path, config: Config, failure: str | None, curves: bool) -> Resul
     # Only the run itself has counted its users, and checked that there are enough clients for its attackers.
     trust = _Trust(read_config(run) if (run / CONFIG).exists() else config.model_copy(update={"byzantine": 0}))
     curve, scores, costs = [], {}, {}
-    series: dict[str, list[Any]] = {key: [] for key in ("train_loss", "duality_gap", "percentiles", "costs")}
+    series: dict[str, list[Any]] = {key: [] for key in ("train_loss", "duality_gap", "percentiles", "costs", "bytes")}
     for record in read_metrics(run) if curves else recent_metrics(run, 1):
         rounds, cosines = record["round"], record.get("cosines", cosines)
         trust.add(record)
-        costs = {key: costs.get(key, 0) + sum(record[key]) for key in COSTS if key in record}
+        if costs or rounds == 1 or not curves:
+            costs = {key: costs.get(key, 0) + sum(record[key]) for key in COSTS if key in record}
         for key in ("train_loss", "duality_gap") if config.natural else ():
             series[key] += [(rounds, record[key])] if record.get(key) is not None else []
         if record.get("accuracy") is not None or record.get("loss") is not None:
             percent = np.nan if record["accuracy"] is None else 100 * record["accuracy"]
             curve.append((rounds, percent, np.inf if record["loss"] is None else record["loss"]))
+            series["bytes"] += [costs["bytes_up"] + costs["bytes_down"]] if costs else []
             scores = record if record.keys() & {"accuracy_by_device", "loss_by_device"} else scores
         if "accuracy_percentiles" in record:
             series["percentiles"].append((rounds, *record["accuracy_percentiles"].values()))

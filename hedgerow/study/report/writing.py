@@ -22,6 +22,7 @@ from .published import KEYS
 from .results import Name, Names, Result, by, read_results, varies
 from .scoreboard import column_name, ranking, row_names, scoreboard
 from .tables import Cell, Table
+from .traffic import traffic_sections
 from .tuning import Tuning
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ def document_of(directory: Path) -> Document:
     sections += _comparisons(reported, sweep.figures, name)
     if parts := [*natural_clients(reported, name)]:
         sections.append(Section("Natural clients", parts))
+    if "bytes" in sweep.figures or any(result.config.compression != "none" for result in reported):
+        sections += traffic_sections(reported, name)
     for label, block in blocks(reported, ["strategy", "attack"]).items():
         if any(result.rounds_done and not result.withheld for result in block):
             sections.append(Section(label, [*_block(label, block, sweep.figures, name), *attackers(block, name)]))
