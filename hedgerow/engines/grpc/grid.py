@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,6 +33,7 @@ from .server import StreamServer
 log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS, _LINGER_SECONDS = 2, 30
+_REVOKED = Error(0, "its credential was revoked")
 
 
 class _Owed(NamedTuple):
@@ -60,7 +61,7 @@ class StreamGrid(RelayGrid):
         self._asked_at: dict[int, float] = {}
         self._took: dict[int, float] = {}
         self._owed: dict[int, _Owed] = {}
-        self._unreachable: dict[int, Answer] = {}
+        self._unreachable: set[int] = set()
         self._arrival = threading.Event()
 
     def afresh(self) -> "StreamGrid":
@@ -96,11 +97,11 @@ class StreamGrid(RelayGrid):
     def get_node_ids(self) -> list[int]:
         return sorted(self._admitted())
 
-    def _admitted(self) -> dict[int, Link]:
+    def _admitted(self, among: Iterable[int] | None = None) -> dict[int, Link]:
         """Waits while the roster cannot be read, since the change that spoilt it may be a revocation."""
         deadline, paused = time.monotonic() + self._patience, False
         while True:
-            links = self.server.links()
+            links = self.server.links(among)
             if not (trouble := self.server.roster_trouble):
                 return links
             if time.monotonic() > deadline:
@@ -125,7 +126,7 @@ class StreamGrid(RelayGrid):
     def send(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> None:
         owed = self._ask(kind, requests, timeout)
         self._owed |= owed
-        self._unreachable |= dict.fromkeys(requests.keys() - owed.keys(), NOT_CONNECTED)
+        self._unreachable |= requests.keys() - owed.keys()
         for each in owed.values():
             each.reply.add_done_callback(lambda _: self._arrival.set())
 
@@ -139,17 +140,17 @@ class StreamGrid(RelayGrid):
                 break
             self._arrival.wait(min(deadline - now, 0.1))
         self._allocator.trim()
-        # A reply that comes rounds later may come from a client that has been revoked since.
-        admitted = self.server.expected() if ended and self.server.credentials else None
-        unreachable, self._unreachable = self._unreachable, {}
-        answers = {client: self._owed.pop(client).answer() for client in ended}
-        revoked = {
-            c: Error(0, "its credential was revoked") for c in ended if admitted is not None and c not in admitted
-        }
-        return {**unreachable, **answers, **revoked}
+        answers: dict[int, Answer | None] = dict.fromkeys(self._unreachable, NOT_CONNECTED)
+        self._unreachable.clear()
+        # A reply may have waited here since before its client was revoked.
+        roster = self.server.roster()
+        for client in ended:
+            owed = self._owed.pop(client)
+            answers[client] = _REVOKED if roster and not roster.get(client) else owed.answer()
+        return answers
 
     def _ask(self, kind: str, requests: Mapping[int, RecordDict], timeout: float | None) -> dict[int, _Owed]:
-        links, timeout = self._admitted(), math.inf if timeout is None else timeout
+        links, timeout = self._admitted(requests), math.inf if timeout is None else timeout
         # Clients usually share one request, which is then encoded once.
         distinct = {id(content): content for content in requests.values()}
         encoded = {key: _encode(kind, content) for key, content in distinct.items()}
@@ -163,7 +164,7 @@ class StreamGrid(RelayGrid):
         return owed
 
     def dismiss(self, linger: bool = False) -> None:
-        """Tell the clients that the run is over. `linger` gives a long request the time to get out of the way."""
+        """Tell the clients that the run is over. `linger` leaves time for a fleet, or for a long request to pass."""
         started, links = time.monotonic(), list(self.server.links(with_newcomers=True).values())
         for link in links:
             link.dismiss()

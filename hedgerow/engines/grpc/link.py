@@ -46,13 +46,13 @@ class Link:
         self._context, self._pacing, self._loop = context, pacing, asyncio.get_running_loop()
         self._unsent: deque[tuple[bytes, Future[bytes]]] = deque()
         self._awaited: Future[bytes] | None = None
-        self.is_dismissed = self._sending = False
+        self.is_dismissed = self._is_told = self._sending = False
         self._beats_taken = 0
         self._changed, self._lock = asyncio.Event(), threading.Lock()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._awaited or self._unsent)
+        return bool(self._awaited or self._unsent) or (self.is_dismissed and not self._is_told)
 
     @property
     def is_dead(self) -> bool:
@@ -117,18 +117,20 @@ class Link:
                 await self._context.write(wire.BEAT)
         if not self.verdict:
             await self._context.write(wire.FAREWELL)
+            self._is_told = True
         while not self.verdict:
             await self._wait()
 
     async def _send_next(self) -> None:
         with self._lock:
             size = len(self._unsent[0][0]) if self._unsent else 0
-        if self.beats and size > liveness.ANNOUNCED_BYTES:
-            await self._context.write(wire.NOTICE)
-            # A long write to a link that has died since its last ping would stop the next one.
-            while not self.verdict and time.monotonic() - self._heard_at > liveness.beat_seconds():
-                await self._wait()
         async with self._pacing.downloads.turn(size):
+            if self.beats and size > liveness.ANNOUNCED_BYTES:
+                lately = time.monotonic() - liveness.beat_seconds()
+                await self._context.write(wire.NOTICE)
+                # A long write to a link that has died since its last ping would stop the next one.
+                while not self.verdict and self._heard_at < lately:
+                    await self._wait()
             with self._lock:
                 if self.verdict:
                     return

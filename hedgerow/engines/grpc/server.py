@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -126,13 +126,13 @@ class StreamServer:
         roster = self.roster()
         return {client for client in range(self.clients) if roster.get(client) or not self.credentials}
 
-    def links(self, *, with_newcomers: bool = False) -> dict[int, Link]:
+    def links(self, among: Iterable[int] | None = None, *, with_newcomers: bool = False) -> dict[int, Link]:
         """The admitted clients. One whose credential has ended since is closed here.
 
         Newcomers were enrolled after the run's seats were counted.
         """
         self.roster()
-        seated = self._seated()
+        seated = self._seated(among)
         for guest in seated.values():
             if objection := self._objection(guest.identity):
                 guest.link.close(grpc.StatusCode.PERMISSION_DENIED, objection)
@@ -159,9 +159,10 @@ class StreamServer:
         with self._lock:
             return list(self._guests)
 
-    def _seated(self) -> dict[int, _Guest]:
+    def _seated(self, among: Iterable[int] | None = None) -> dict[int, _Guest]:
         with self._lock:
-            return {client: guest for client, guest in self._seats.items() if guest.greeted and not guest.link.verdict}
+            seats = self._seats.copy() if among is None else {client: self._seats.get(client) for client in among}
+        return {client: guest for client, guest in seats.items() if guest and guest.greeted and not guest.link.verdict}
 
     def _objection(self, identity: Identity | None) -> str | None:
         return self.admission.objection(identity) if self.admission and identity else None
