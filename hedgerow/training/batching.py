@@ -22,14 +22,13 @@ from hedgerow.tasks import Samples
 from .chain import Link, chain_of
 from .convolutions import HAS_BLOCKS, Convolutions, block_sequences
 from .dense import DenseDescent
-from .descent import Descent, LoopDescent, VmapDescent, is_counter
+from .descent import FEWEST_FOR_VMAP, Descent, LoopDescent, VmapDescent, is_counter
 from .onednn import USE_ONEDNN, convolve_tokens
 from .optimisers import is_plain
 
 # On a CPU a chunk should stay near the size of the cache. On a GPU it is a fixed share of the memory.
 _CPU_CHUNK_BYTES = 48 * 2**20
 _GPU_CHUNK_SHARE = 0.2
-_LARGEST_RECORDED_BATCH = 32
 
 
 Probe = tuple[Tensor, Tensor]
@@ -63,7 +62,7 @@ def choose_batching(
     budget = _CPU_CHUNK_BYTES
     if sample.is_cuda:
         budget = int(_GPU_CHUNK_SHARE * torch.cuda.get_device_properties(sample.device).total_memory)
-    chunk, sizes = max(budget // client_bytes, 1), {batch_sizes[0], 3, min(batch_sizes[1], _LARGEST_RECORDED_BATCH)}
+    chunk, sizes = max(budget // client_bytes, 1), {*batch_sizes, 3}
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
     chain = choice in ("auto", "sparse") and not convolves and chain_of(loop.model, sample[0], sizes)
     dense = chain and DenseDescent.of(chain, sample[0], layout, objective, loop.others.initial)
@@ -71,7 +70,8 @@ def choose_batching(
         # It has little overhead to spread, so on a CPU smaller chunks win.
         return Batching(dense, chunk if sample.is_cuda else max(chunk // 3, 1))
     # On a CPU, vmap only saves overhead, so it pays for small models alone; batched convolutions are slower.
-    if choice == "vmap" or (choice == "auto" and (sample.is_cuda or (chunk >= 64 and not convolves))):
+    pays = sample.is_cuda or (chunk >= 64 and not convolves and not 0 < settings.clients <= FEWEST_FOR_VMAP)
+    if choice == "vmap" or (choice == "auto" and pays):
         batched = VmapDescent(*parts)
         if (failure := _obstacle_to_vmap(loop) or _failure(batched, weights, probe)) is None:
             batched.loop = loop if choice == "auto" and sample.is_cpu else None

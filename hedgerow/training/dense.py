@@ -127,7 +127,7 @@ def _can_take(link: Link) -> bool:
     if link.name in OVER_CLASSES:
         return link.named("dim")[0] in (None, 1, -1)
     if link.name == "batch_norm":
-        return bool(link.keywords["training"])
+        return bool(link.keywords.get("training"))
     weightless = link.name in (*ELEMENTWISE, "dropout", "keyed_dropout") and not _keys(link)
     return weightless or link.name in ("linear", "layer_norm")
 

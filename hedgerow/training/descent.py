@@ -1,7 +1,7 @@
 """Minus the gradient for a cohort of clients at once, for any `nn.Module`."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ Randoms = Sequence[np.random.Generator]
 Statistics = Sequence[dict[str, Tensor]]
 _LENT_FROM = 2**20
 FEWEST_FOR_VMAP = 4
+"""On a CPU, one call of vmap costs about as much as the steps of this many clients in a loop."""
 
 
 class Descent(Protocol):
@@ -101,12 +102,18 @@ class LoopDescent(_AutogradDescent):
         loss_limit: float,
         out: Tensor,
         moved: dict[str, Tensor],
+        batches_draw: bool,
     ) -> Tensor:
         """All of one client's steps of plain SGD, in the model's own tensors. Returns the mean loss."""
+
+        def keyed(wanted: bool) -> AbstractContextManager[None]:
+            return torch_seeded(for_torch(random), out.device) if wanted else nullcontext()
+
+        each_step = self.draws or batches_draw
         views, losses = self._load(out.copy_(weights), moved), []
-        with torch_seeded(for_torch(random), out.device):
+        with keyed(not each_step):
             for inputs, labels in batches:
-                with torch_seeded(for_torch(random), out.device) if self.draws and losses else nullcontext():
+                with keyed(each_step):
                     loss, gradients = self._gradients(inputs, labels, random)
                 if not (loss_limit and is_past(loss, loss_limit, len(losses))):
                     torch._foreach_add_(self._parameters, gradients, alpha=-rate)

@@ -20,7 +20,7 @@ from hedgerow.tasks import Dataset, Samples
 
 from .batching import choose_batching, smallest_batch, unmet_by_sparse
 from .dense import DenseDescent
-from .descent import FEWEST_FOR_VMAP, LoopDescent, Randoms, Statistics, VmapDescent
+from .descent import LoopDescent, Randoms, Statistics, VmapDescent
 from .losses import class_weights_of, training_objective, with_weights
 from .optimisers import is_plain
 from .precision import PRECISIONS
@@ -145,7 +145,8 @@ class Trainer:
         broadcast = nothing if carried.broadcast is None else carried.broadcast
         carried.reported = [{} for _ in self.shards]
         plugin, alone = plugin_classes(type(self._recipe)) or hooks.may_draw, bool(hooks.on_step)
-        manner = 0 if hooks.on_batch else self._padded_to, hooks.loss_limit, self._whole_steps(hooks)
+        padded_to, vmaps = 0 if hooks.on_batch else self._padded_to, isinstance(self.descent, VmapDescent)
+        manner = padded_to, hooks.loss_limit, self._whole_steps(hooks), vmaps
         while start < len(out):
             # Equal chunks, so that no small last one wastes a pass.
             part = slice(start, start + 1 if alone else start - (-len(out) // -(-len(out) // self.chunk)))
@@ -183,8 +184,7 @@ class Trainer:
             return None
         if self.sparse:
             return partial(self._sparse_steps, hooks)
-        loop, few = self._loop, self._loop is self.descent or len(self.shards) < 2 * FEWEST_FOR_VMAP
-        if isinstance(loop, LoopDescent) and few and not loop.writes_weights:
+        if isinstance(loop := self._loop, LoopDescent) and not loop.writes_weights:
             return partial(self._looped_steps, loop, hooks)
         return None
 
@@ -239,13 +239,13 @@ class Trainer:
         moved: dict[str, Tensor],
     ) -> Tensor:
         def prepared(rows: np.ndarray) -> Batch:
-            if not (self._sees_batches(hooks) or self._class_weights):
+            if not (altered or self._class_weights):
                 return self._gather(rows)
             inputs, labels = self.batch(rows[None], [random], hooks)
             return inputs[0], self._targets(labels, [shard])[0]
 
-        rate *= hooks.sign or 1
-        return loop.descend(weights, map(prepared, batches), random, rate, hooks.loss_limit, out, moved)
+        rate, altered = rate * (hooks.sign or 1), self._sees_batches(hooks)
+        return loop.descend(weights, map(prepared, batches), random, rate, hooks.loss_limit, out, moved, altered)
 
     def _gradient(
         self,

@@ -15,7 +15,7 @@ from hedgerow.common.randomness import Purpose, globals_seeded, stream
 from hedgerow.common.tensors import Tensors
 from hedgerow.experiment.config import Training
 
-from .descent import Randoms, Statistics, is_past
+from .descent import FEWEST_FOR_VMAP, Randoms, Statistics, is_past
 from .optimisers import OPTIMISERS
 from .shard import Shard
 
@@ -68,6 +68,7 @@ class LocalWork:
     _padded_to: int = 0
     _loss_limit: float = 0.0
     _take_steps: TakeSteps | None = None
+    _vmaps: bool = False
 
     def __post_init__(self) -> None:
         settings, shards = self.settings, self._shards
@@ -97,7 +98,7 @@ class LocalWork:
     def descend(self, adjust: Adjust | None = None) -> Tensor:
         """New weights minus old, after the local steps."""
         self._begun = True
-        if self._take_steps and not adjust:
+        if self._take_steps and not adjust and not (self._vmaps and self._repays_vmap()):
             for member, (shard, own, random) in enumerate(
                 zip(self._shards, self._batches(), self._randoms, strict=True)
             ):
@@ -131,6 +132,12 @@ class LocalWork:
         """Each client's, for this round."""
         pairs = zip(self._shards, self._steps, strict=True)
         return [map(shard.batch, range((self.round - 1) * steps, self.round * steps)) for shard, steps in pairs]
+
+    def _repays_vmap(self) -> bool:
+        """Whether enough neighbours have equal batches. Costs are in the steps of a client who trains alone."""
+        steps = zip_longest(*(map(len, own) for own in self._batches()))
+        runs = [len(list(run)) for lengths in steps for length, run in groupby(lengths) if length]
+        return sum(1.5 * min(clients, FEWEST_FOR_VMAP) for clients in runs) < sum(runs)
 
     def _step(self, part: slice, rows: np.ndarray, weights: Tensor) -> Tensor:
         own = self._randoms[part], self._out[part], self._statistics[part], self._shards[part]

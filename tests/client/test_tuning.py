@@ -21,7 +21,7 @@ def sparse_calls(monkeypatch):
 
 def run_on_pixels(lit, out, **settings):
     random = np.random.default_rng(0)
-    x = random.integers(1, 256, (400, 20, 20)) * (random.random((400, 20, 20)) < lit)
+    x = random.random((400, 400)) * (random.random((400, 400)) < lit)
     np.savez("pixels.npz", x=x, y=random.integers(10, size=400))
     settings = {"clients": 2, "local_steps": 8, "batch_size": 64, "strategy": "mean", "rounds": 2} | settings
     return hedgerow.run(dataset="pixels.npz:hidden=128,standardise=false", out=out, **settings).state_dict()
