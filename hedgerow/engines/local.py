@@ -39,7 +39,7 @@ class LocalFederation:
         counts = self.rows.counts if isinstance(self.rows, Users) else torch.tensor([len(own) for own in self.rows])
         # The smallest and the largest client show whether, and how, everyone can be trained.
         self.extremes = {k: self.rows[k] for k in (int(counts.argmin()), int(counts.argmax()))}
-        self._median_size = int(counts.median())
+        self._median_size = int(torch.as_tensor(counts).median())
         self.trained_ahead: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         """Updates and losses for the next round, by cohort, that were computed together with other runs'."""
         self._recording = Recording(plan.config, Path(run)) if (run := plan.config.arrivals_from) else None
