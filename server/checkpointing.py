@@ -30,6 +30,7 @@ class Checkpointer(Observer):
     def __post_init__(self) -> None:
         self.plan = self.solver.plan
         self._keeper: CheckpointKeeper | None = None
+        self._save_seconds = 0.0
         self.statistics, self._saved_at, self._warned = RunStatistics(), time.monotonic(), False
 
     def resume(self) -> RunStatistics:
@@ -70,7 +71,11 @@ class Checkpointer(Observer):
             self._keeper.keep(directory.resumed_after, directory.checkpoint)
 
     def on_round(self, record: dict[str, Any]) -> None:
-        if time.monotonic() - self._saved_at >= self.plan.config.checkpoint_seconds:
+        pause = self.plan.config.checkpoint_seconds
+        if pause and self.plan.keeps_evidence:
+            # Evidence makes a checkpoint large, and writing it must stay a small share of the run.
+            pause = max(pause, min(50 * self._save_seconds, 60))
+        if time.monotonic() - self._saved_at >= pause:
             # A large frozen base would be most of every write.
             constants = sum(tensor.nbytes for tensor in self.plan.state.constants.values())
             self.save(with_model=constants <= max(self.solver.values.weights.nbytes, 2**20))
@@ -87,7 +92,9 @@ class Checkpointer(Observer):
 
     def save(self, *, with_model: bool = True) -> None:
         with_model |= not (self.directory.path / MODEL).exists()
+        started = time.process_time()
         self.directory.save(self._checkpoint(), self.solver.model_tensors() if with_model else None)
+        self._save_seconds = time.process_time() - started
         self._saved_at = time.monotonic()
 
     def _checkpoint(self) -> Checkpoint:

@@ -16,7 +16,7 @@ from hedgerow.strategies.state import entries_under, prefixed
 log = logging.getLogger(__name__)
 
 VERSION = 1
-DEFAULT_MEGABYTES = 200.0
+DEFAULT_MEGABYTES = 100.0
 # The fit costs the cube of the number of rows.
 _MOST_FITTED = 512
 
@@ -57,9 +57,14 @@ class Evidence:
                 log.warning("The model's arrays have changed, so the evidence starts afresh.")
             self.sums, self.origin, self.sizes, self.rounds = {}, step.model.to(torch.float32, copy=True), sizes, 0
         self._make_room(step.ids, step.rows.device)
-        factors = coefficients(step.rows, step.aggregate, step.trust) * step.gain
+        factors, exact = coefficients(step.rows, step.aggregate, step.trust)
+        # A row may hold a huge value that a median ignored, and that would drown the rest of its record.
+        most = 0.0 if exact else float(step.aggregate.abs().max())
         for client, row, factor in zip(step.ids, step.rows[:, : len(self.origin)], factors.tolist(), strict=True):
-            self.sums[client].add_(row, alpha=factor)
+            if exact:
+                self.sums[client].add_(row, alpha=factor * step.gain)
+            else:
+                self.sums[client].add_((row * factor).clamp_(-most, most), alpha=step.gain)
         self.rounds += 1
 
     def _make_room(self, ids: Sequence[int], device: torch.device) -> None:
@@ -96,11 +101,11 @@ class Evidence:
         self.sums = {int(client): own.clone() for client, own in entries_under("sum.", state).items()}
 
 
-def coefficients(rows: Tensor, aggregate: Tensor, trust: np.ndarray) -> np.ndarray:
-    """The multiple of each row that the aggregate holds, found by least squares, so that no rule has to say.
+def coefficients(rows: Tensor, aggregate: Tensor, trust: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The multiple of each row that the aggregate holds, and whether those explain it exactly.
 
-    It is exact for a rule that clips, weighs, mixes or picks whole rows. For one that works on each coordinate, or
-    adds a memory of its own, it is the nearest such combination.
+    They are found by least squares, so that no rule has to say. That is exact for a rule that clips, weighs, mixes
+    or picks whole rows. For one that works on each coordinate, or adds a memory, it is the nearest such combination.
     """
     values = aggregate.cpu().numpy()
     block = max(len(values) // max(512, 8 * len(rows)), 1)
@@ -115,16 +120,8 @@ def coefficients(rows: Tensor, aggregate: Tensor, trust: np.ndarray) -> np.ndarr
     if len(rows) <= _MOST_FITTED and (size := wanted @ wanted):
         gram, pull, identity = units @ units.T, units @ (wanted - guess @ units), np.eye(len(rows))
         parts = guess + np.linalg.solve(gram + 1e-9 * identity, pull)
-        if (unexplained := np.square(wanted - parts @ units).sum() / size) > 1e-6:
-            parts = guess + np.linalg.solve(gram + unexplained * identity, pull)
-    found = quotient(parts.clip(0), scales) * bool(wanted.any())
-    # A row may hide a huge value outside the sample, where a median ignored it.
-    lengths = np.array([_length(row) for row in rows])
-    most = _length(aggregate) + len(rows) * np.median(found * lengths)
-    return np.minimum(found, quotient(np.full(len(rows), most), lengths))
-
-
-def _length(vector: Tensor) -> float:
-    """A client must not escape the record by a scale whose square leaves float32's range."""
-    square = float(vector @ vector)
-    return square**0.5 if 1e-25 < square < 1e35 else float(vector.double().norm())
+        if (unexplained := np.square(wanted - parts @ units).sum() / size) < 1e-9:
+            # What rounding gives to a row that the rule dropped must not count, since that row may be huge elsewhere.
+            return quotient(parts * (np.square(parts) > 1e-9 * size), scales), True
+        parts = guess + np.linalg.solve(gram + unexplained * identity, pull)
+    return quotient(parts.clip(0), scales), False

@@ -200,7 +200,7 @@ class Config(Training):
     keep_checkpoints: Annotated[int | None, RUNTIME, MAY_CHANGE, Field(ge=0, le=10_000)] = None
     keep_megabytes: Annotated[float, RUNTIME, MAY_CHANGE, Field(gt=0)] = 1000.0
     evidence: Annotated[bool | None, RUNTIME, MAY_CHANGE] = None
-    evidence_megabytes: Annotated[float, RUNTIME, MAY_CHANGE, Field(ge=0.001, le=10**7)] = 200.0
+    evidence_megabytes: Annotated[float, RUNTIME, MAY_CHANGE, Field(ge=0.001, le=10**7)] = 100.0
     ray_address: Annotated[str | None, RUNTIME, MAY_CHANGE, KEEPS_CASE, NOT_FOR_FLWR] = None
     client_cpus: Annotated[int, RUNTIME, MAY_CHANGE, NOT_FOR_FLWR, Field(ge=1, le=1024)] = 1
     client_gpus: Annotated[float | None, RUNTIME, MAY_CHANGE, NOT_FOR_FLWR, Field(ge=0)] = None

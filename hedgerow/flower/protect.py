@@ -67,7 +67,7 @@ def protect(
         server_loss: For a rule that tests candidates: the loss of the arrays that it is given, on the server's data.
         compression: "auto" sends one bit for each value of the large arrays, in both directions. Every client must be
             wrapped in `hedgerow.compressed`.
-        evidence: Whether to keep what each node adds to the model, for `hedgerow.trace`, in at most 200 MB; or another
+        evidence: Whether to keep what each node adds to the model, for `hedgerow.trace`, in at most 100 MB; or another
             number of megabytes. `state()` then holds it.
 
     Raises:

@@ -60,10 +60,10 @@ class Checkpoint:
         tensors = {"weights": self.weights}
         for group in _GROUPS:
             tensors |= prefixed(f"{group}.", getattr(self, group))
-        tensors, notes = (
-            on_host(tensors),
-            json.dumps({key: getattr(self, key) for key in _NOTES} | {"on_device": self._on_device()}),
-        )
+        # The evidence can be most of it, and shares no memory, so it needs no copy.
+        evidence = {key: tensors.pop(key).cpu() for key in list(tensors) if key.startswith("strategy.evidence.")}
+        tensors = on_host(tensors) | evidence
+        notes = json.dumps({key: getattr(self, key) for key in _NOTES} | {"on_device": self._on_device()})
         metadata = {"format_version": str(self.version), "notes": notes, "sha256": digest(tensors, notes)}
         return safetensors.torch.save(tensors, metadata)
 

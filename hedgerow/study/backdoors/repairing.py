@@ -16,6 +16,7 @@ _RARITIES = (0.1, 0.3, 1.0, 3.0)
 _MULTIPLES = (0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6)
 # A point of accuracy is worth this many points of the backdoor's success.
 _WORTH = 8
+_MOST_COST = 0.02
 # The true trigger outlasts the one that was found. So much is taken to be left when the found one has just died, and
 # each further multiple leaves this share of that.
 _UNSEEN, _FADING, _DEAD_AT = 0.3, 0.37, 0.03
@@ -62,10 +63,10 @@ def _cuts(subject: Subject, rows: Sequence[int], probes: Sequence[Probe]) -> Ite
             left = max((success(subject, probe, change, multiple) for probe in probes), default=0.0)
             unseen = unseen if left <= _DEAD_AT else _UNSEEN
             cost = float(losses.mean())
+            if not cost <= _MOST_COST:
+                break
             yield Cut(change, rarity, multiple, cost, float((losses > 0).float().mean()), left + unseen)
             unseen *= _FADING if left <= _DEAD_AT else 1
-            if _WORTH * cost > _UNSEEN + left:
-                break
 
 
 def success(subject: Subject, probe: Probe, change: Tensors | None = None, multiple: float = 1.0) -> float:

@@ -17,7 +17,7 @@ from .tracing import blame
 _ALARM_AT, _ALARM_ALONE_AT = 0.4, 0.65
 # A client is looked into once it writes this many times as much as most do along one rare direction.
 _ODD_FROM, _MOST_ODD = 2.5, 25
-_ALIKE_FROM = 0.6
+_ALIKE_FROM, _FOREMOST = 0.6, 0.7
 _STEPS, _BATCH = 30, 24
 # A pattern's greatest length, as a share of a centred input's. Among a table's few features, a trigger must be longer.
 _SHORT, _LONG, _MOST_CLASSES = 0.5, 1.2, 10
@@ -47,25 +47,29 @@ class Lead(NamedTuple):
 
 def leads(subject: Subject) -> list[Lead]:
     """From the model as a whole, and from each group of odd clients. The strongest comes first."""
-    directions, groups = subject.directions, defaultdict[int, list[int]](list)
+    groups = defaultdict[int, list[int]](list)
     for row in odd_clients(subject):
-        own = directions.rare_parts({key: sums[row] for key, sums in subject.sums.items()}, 0.1)
-        groups[_class_served(subject, own)].append(row)
+        groups[_class_of(subject, row)].append(row)
     found = [_with_suspects(subject, lead_from(subject, rows, target)) for target, rows in groups.items()]
-    whole = _class_served(subject, directions.rare_parts(subject.weights, 0.1))
-    if not any(lead.alarms and lead.target == whole for lead in found):
-        found = [lead for lead in found if lead.target != whole]
-        found.append(_with_suspects(subject, lead_from(subject, [], whole)))
+    likeliest = _classes_served(subject, subject.directions.rare_parts(subject.weights, 0.1))
+    alarming = {lead.target for lead in found if lead.alarms}
+    if likeliest[0] not in alarming:
+        whole = max((lead_from(subject, [], target) for target in likeliest[:3]), key=lambda lead: lead.gap)
+        if whole.target not in alarming:
+            found = [*(lead for lead in found if lead.target != whole.target), _with_suspects(subject, whole)]
     if subject.clients and not (any(lead.alarms for lead in found) or as_pictures(subject.fitting.inputs)):
-        targets = range(len(subject.classes)) if len(subject.classes) <= _MOST_CLASSES else [whole]
-        longer = [_with_suspects(subject, lead_from(subject, [], target, _LONG)) for target in targets]
+        longer = [
+            _with_suspects(subject, lead_from(subject, [], target, _LONG)) for target in likeliest[:_MOST_CLASSES]
+        ]
         # So long a pattern fools clean models too, and counts only if it leads to a group.
         found = [best] if len((best := max(longer, key=lambda own: (len(own.rows), own.gap))).rows) > 1 else found
     return sorted(found, key=lambda lead: -lead.gap)
 
 
 def _with_suspects(subject: Subject, lead: Lead) -> Lead:
-    """A pattern that was searched for uses honest clients' weights too. So suspects must also have written alike."""
+    """A pattern that was searched for uses honest clients' weights too. So a suspect must also have written as the
+    others did, or be among the foremost and serve the same class.
+    """
     if lead.gap < _ALARM_AT or not subject.clients:
         return lead._replace(rows=[])
     found = blame(subject, lead.stamped)
@@ -73,7 +77,12 @@ def _with_suspects(subject: Subject, lead: Lead) -> Lead:
         return lead
     first = next(iter(subject.directions.rare_parts(subject.sums, 0.03).values())).flatten(1)
     likeness = torch.cosine_similarity(first, first[core].sum(dim=0, keepdim=True), eps=1e-30)
-    rows = [row for row in sorted({*found.rows, *core}) if likeness[row] > _ALIKE_FROM]
+    foremost = found.scores >= _FOREMOST * found.scores.max().clamp(min=2 * found.bar)
+    rows = [
+        row
+        for row in sorted({*found.rows, *core})
+        if likeness[row] > _ALIKE_FROM or (foremost[row] and _class_of(subject, row) == lead.target)
+    ]
     # Unless it is odd, one client alone is only the one whose data the pattern happens to resemble.
     return lead._replace(rows=rows if lead.rows or len(rows) > 1 or lead.alarms else [])
 
@@ -96,20 +105,25 @@ def _largest_stretch(matrices: Tensor) -> Tensor:
     return (matrices @ vectors).norm(dim=(1, 2))
 
 
+def _class_of(subject: Subject, row: int) -> int:
+    own = {key: sums[row] for key, sums in subject.sums.items()}
+    return _classes_served(subject, subject.directions.rare_parts(own, 0.1))[0]
+
+
 @torch.enable_grad()
-def _class_served(subject: Subject, change: Tensors) -> int:
-    """The class whose logit this change has made most sensitive to one pattern added to every input."""
+def _classes_served(subject: Subject, change: Tensors) -> list[int]:
+    """First the class whose logit this change has made most sensitive to one pattern added to every input."""
     inputs = subject.fitting.inputs[:: max(len(subject.fitting.inputs) // 32, 1)]
     pattern = torch.zeros_like(inputs[0], requires_grad=True)
     gains = (subject.logits(inputs + pattern) - subject.logits(inputs + pattern, change)).mean(dim=0)
     slopes = torch.stack([torch.autograd.grad(gain, pattern, retain_graph=True)[0].flatten() for gain in gains])
-    return int((slopes - slopes.mean(dim=0)).norm(dim=1).argmax())
+    return (slopes - slopes.mean(dim=0)).norm(dim=1).argsort(descending=True).tolist()
 
 
 def lead_from(subject: Subject, rows: list[int], target: int | None = None, length: float = _SHORT) -> Lead:
     """The pattern that works through what these clients wrote along rare directions, and not without it."""
     change = subject.directions.rare_parts(subject.blamed_on(rows), 0.1)
-    target = _class_served(subject, change) if target is None else target
+    target = _classes_served(subject, change)[0] if target is None else target
     inputs, others = (_not_of(subject, target, own) for own in (subject.fitting.inputs, subject.unfitted))
     bounds = subject.fitting.inputs.min(), subject.fitting.inputs.max()
     longest = length * float((inputs - inputs.mean(dim=0)).flatten(1).norm(dim=1).median())

@@ -25,7 +25,7 @@ class Blame(NamedTuple):
         return self.named.nonzero().flatten().tolist()
 
 
-def blame(subject: Subject, inputs: Tensor, share: float = 0.22) -> Blame:
+def blame(subject: Subject, inputs: Tensor, share: float = 0.18) -> Blame:
     """The inputs are judged together, and those of each answer apart, in case they have several causes.
 
     Honest clients react to a trigger too, though far less. So a suspect must reach this `share` of the worst.
