@@ -1,5 +1,6 @@
 """`hedgerow schema`, `hedgerow predict` and `hedgerow export`."""
 
+import gc
 import re
 import sys
 from pathlib import Path
@@ -49,6 +50,8 @@ def schema(
     from hedgerow.tasks.tables.inference import describe
 
     _require_apart(out, options_of(table, "table").path)
+    # A wide table makes many small objects, and each full collection would walk all of pandas again.
+    gc.freeze()
     described = describe(options_of(table, "table"), names)
     _write(out, described.text().encode(), force)
     label = described.label
