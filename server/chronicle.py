@@ -7,7 +7,7 @@ from typing import Any
 from hedgerow.common.errors import HedgerowError
 from hedgerow.experiment.plan import Plan
 from hedgerow.observers import Observer, Record
-from hedgerow.runs.event_log import account, log_event, log_omissions, timestamp
+from hedgerow.runs.event_log import account, log_event, log_omissions, reveal_log, timestamp
 from hedgerow.runs.heartbeat import Presence
 from hedgerow.runs.records import CONFIG, recent_metrics
 from hedgerow.runs.run_directory import RunDirectory
@@ -60,6 +60,7 @@ class Chronicle(Observer):
     def begin(self, plan: Plan, directory: RunDirectory) -> None:
         """The watches catch up on the rounds that stand, whose events are in the log already."""
         self._has_begun = True
+        reveal_log(self._run)
         for record in recent_metrics(self._run, CLEARED_AFTER):
             list(self._doubts.events(record))
         for record in recent_metrics(self._run, _REMEMBERED_SCORES, holding="loss"):

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import lru_cache
@@ -89,10 +90,7 @@ def _append(run: Path, event: Event) -> None:
     event = {k: excerpt(v, _LONGEST_TEXT) if isinstance(v, str) else v for k, v in event.items() if v is not None}
     line = json.dumps(event | {"format_version": LOG_VERSION}).encode() + b"\n"
     try:
-        path = log_path(run)
-        if path.name != EVENTS and (run / CONFIG).exists():
-            path = path.rename(run / EVENTS) if path.exists() else run / EVENTS
-        with path.open("a+b", buffering=0) as file:
+        with log_path(run).open("a+b", buffering=0) as file:
             # A power cut or a full disk may have left half a line.
             torn = file.tell() and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n"
             file.write(b"\n" + line if torn else line)
@@ -104,7 +102,13 @@ def _append(run: Path, event: Event) -> None:
 
 def log_path(run: Path) -> Path:
     """Hidden until the run begins: a directory whose server never got its clients still counts as empty."""
-    return run / EVENTS if (run / EVENTS).exists() else run / f".{EVENTS}"
+    hidden = run / f".{EVENTS}"
+    return run / EVENTS if (run / EVENTS).exists() or ((run / CONFIG).exists() and not hidden.exists()) else hidden
+
+
+def reveal_log(run: Path) -> None:
+    with _lock, suppress(OSError):
+        log_path(run).rename(run / EVENTS)
 
 
 def events_after(run: Path, position: int = 0) -> Iterator[tuple[int, Event]]:

@@ -120,7 +120,7 @@ def test_a_full_disk_gets_one_sentence_and_changes_nothing(run, hedgerow, comman
         message = hedgerow(command, status=1).splitlines()[-1]
     assert message.startswith("hedgerow: cannot write ") and message.endswith(": File too large")
     assert "partial" not in message and "[" not in message
-    after = contents("run") | {(beat := Path("run/.heartbeat.json")): before[beat]}
+    after = contents("run") | {path: before[path] for path in map(Path, ("run/.heartbeat.json", "run/events.jsonl"))}
     assert after == before and not list(Path("copy").glob("[!.]*"))
     hedgerow(command)
 

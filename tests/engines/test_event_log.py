@@ -11,6 +11,7 @@ from resuming import crash
 
 from hedgerow import run
 from hedgerow.common.locking import is_unused
+from hedgerow.engines.launch import run_experiment
 from hedgerow.experiment.config import Config
 from hedgerow.runs import event_log
 from hedgerow.runs.event_log import BURST, EVENTS, log_event, log_omissions, read_log
@@ -26,7 +27,7 @@ def story():
 
 def test_each_round_has_the_time_at_which_it_ended():
     times = [datetime.now(timezone.utc).replace(microsecond=0)]
-    run(clients=2, attack="none", rounds=3, out=RUN)
+    run_experiment(Config.of({"rounds": 3}), RUN, on_round=lambda record: (RUN / EVENTS).read_bytes())
     times += [*(datetime.fromisoformat(record["time"]) for record in records(RUN)), datetime.now(timezone.utc)]
     assert len(times) == 5 and times == sorted(times)
 

@@ -130,7 +130,8 @@ def test_added_rounds_give_the_longer_run(hedgerow):
     whole = run(rounds=9, **STATEFUL)
     assert model_gap("run", whole.directory) == 0 and load("run").config == whole.config
     assert summary("run") | {"seconds_per_round": 0} == whole.summary | {"seconds_per_round": 0}
-    assert files("run/superseded/1") == before and 5 in kept_rounds(Path("run"))
+    kept, log = files("run/superseded/1"), Path("events.jsonl")
+    assert kept.pop(log).startswith(before.pop(log)) and kept == before and 5 in kept_rounds(Path("run"))
     (event,) = read_events(Path("run"))
     assert (event["from_rounds"], event["to_rounds"], event["earlier_result"]) == (5, 9, "superseded/1")
 

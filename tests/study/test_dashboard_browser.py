@@ -80,7 +80,7 @@ def test_an_open_page_follows_a_server_through_its_death_and_says_when_it_is_cut
     expect(page.locator("header")).to_contain_text("0 of 3 are connected")
     for client in range(3):
         site.join(client, kind=gate.Held, patience=300)
-    expect(page.locator("header")).to_contain_text("Running: round 3 of 8")
+    expect(page.locator("header")).to_contain_text("running round 3 of 8")
     expect(page.locator("#now")).to_contain_text("3 of 3")
     site.server.kill()
     expect(page.locator("#state")).to_have_text("dead")

@@ -82,8 +82,8 @@ class View:
         curves += _curves("Its own accuracy", {"accuracy": line("accuracy")}, "%")
         curves += [] if len(line("accuracy")) else _curves("Its own loss", {"loss": line("loss")})
         answers = [
-            ["State", _state(site), site["reason"]],
-            ["Doubt", Marked("Doubted", "bad") if site["doubt"] else Marked("None", "good"), site["doubt"]],
+            ["State", _state(site), _sentences(site["reason"])],
+            ["Doubt", Marked("Doubted", "bad") if site["doubt"] else Marked("None", "good"), _sentences(site["doubt"])],
         ]
         remarks = [[own["round"], own["remark"]] for own in reversed(rounds) if own["remark"]][:EVENTS_SHOWN]
         events = [event for event in self.events if client in clients_of(event)]
@@ -96,13 +96,10 @@ class View:
         )
 
     def banner(self) -> tuple[Marked, str, float]:
-        """The run's state, a sentence about it, and the share of its rounds that are done."""
-        state = self.status["state"]
-        return (
-            Marked(state, _RUN_TONES.get(state, "bad")),
-            progress(self.status),
-            self.status["round"] / self.status["rounds"],
-        )
+        """The run's state, the rest of the sentence about it, and the share of its rounds that are done."""
+        state, done = self.status["state"], self.status["round"] / self.status["rounds"]
+        rest = progress(self.status).removeprefix(state.capitalize()).lstrip(": ")
+        return Marked(state, _RUN_TONES.get(state, "bad")), rest, done
 
     def _document(self, title: str, *sections: Section) -> Document:
         status = self.status
@@ -123,7 +120,7 @@ class View:
         is_share = key == "accuracy"
         change = f"{100 * abs(value - before):.1f} points" if is_share else f"{abs(value - before):.3g}"
         trend = "Level" if value == before else f"{'Up' if value > before else 'Down'} {change}"
-        remark = f"{trend} from round {then:,.0f} to {now:,.0f}." if then < now else f"In round {now:,.0f}."
+        remark = f"{trend} since round {then:,.0f}." if then < now else f"In round {now:,.0f}."
         answer = Marked(f"{value:.1%}" if is_share else f"{value:.4g}", "bad" if self.status["score_fell"] else "")
         return [names[key], answer, remark]
 
@@ -143,7 +140,7 @@ class View:
             return ["Doubted", Marked("Nobody", "good"), "No client stands out."]
         if len(doubted) == 1:
             client, why = doubted[0]["id"], doubted[0]["doubt"].partition(": ")[2].partition(";")[0]
-            return ["Doubted", Marked(f"Client {client}", "bad", client), f"{why[:1].upper()}{why[1:]}."]
+            return ["Doubted", Marked(f"Client {client}", "bad", client), _sentences(why)]
         return ["Doubted", Marked(f"{len(doubted):,} clients", "bad"), "The table lists them first, with the reasons."]
 
     def _privacy(self) -> list[Cell]:
@@ -180,10 +177,7 @@ class View:
                 Marked(self._label(site["id"]), client=site["id"]),
                 _figure(site, "reply_seconds", "{:.2f} s"),
             )
-            note = Marked(
-                " ".join(f"{text[0].upper()}{text[1:]}." for text in notes if text), "bad" * _is_doubted(site)
-            )
-            rows.append([label, _state(site), *figures, reply, note])
+            rows.append([label, _state(site), *figures, reply, Marked(_sentences(*notes), "bad" * _is_doubted(site))])
         if not rows:
             return [Note("No client matches.")]
         caption = f"{first + 1:,} to {first + len(rows):,} of {len(found):,}, with those in trouble first. " * (
@@ -202,6 +196,10 @@ class View:
 
 def _is_doubted(site: Site) -> bool:
     return bool(site["doubt"]) and site["state"] != "revoked"
+
+
+def _sentences(*texts: str | None) -> str:
+    return " ".join(f"{text[0].upper()}{text[1:]}." for text in texts if text)
 
 
 def _state(site: Site) -> Marked:
