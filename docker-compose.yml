@@ -34,7 +34,7 @@ services:
         EXTRAS: ${HEDGEROW_EXTRAS:-server}
     command: setup
     # Docker creates volumes and host folders as root, and only root can hand them over.
-    user: root
+    user: "0"
     volumes:
       - *results
       - *sites
@@ -62,7 +62,7 @@ services:
     deploy:
       replicas: ${HEDGEROW_CLIENTS:-20}
     # Root only takes a free id. The client then runs as OWNER, in the one group that can open that id's credential.
-    user: root
+    user: "0"
     cap_drop: [ALL]
     cap_add: [SETUID, SETGID]
     security_opt: [no-new-privileges]

@@ -77,9 +77,9 @@ def test_four_clients_match_a_simulation_and_each_opens_only_its_own_credential(
 @pytest.mark.slow
 def test_sites_with_their_own_tables_and_model(compose, hedgerow):
     Path("sites").mkdir(), Path("code").mkdir()
-    subprocess.run([sys.executable, ROOT / "examples/sites/make_tables.py"], cwd="sites", check=True)
-    Path("sites/new.csv").unlink()
-    Path("sites/clinic-3.csv").rename("sites/the south clinic.csv")
+    subprocess.run([sys.executable, ROOT / "examples/sites/make_tables.py"], check=True)
+    for number, name in enumerate(["clinic-0", "clinic-1", "clinic-2", "the south clinic"]):
+        Path(f"clinic-{number}.csv").rename(f"sites/{name}.csv")
     hedgerow("schema sites/clinic-1.csv:label=outlook --out schema.json")
     shutil.copyfile("schema.json", "sites/schema.json")
     features = sum(len(each.get("categories", "1")) for each in json.loads(Path("schema.json").read_text())["columns"])
