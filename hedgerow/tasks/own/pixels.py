@@ -37,7 +37,8 @@ def read_picture(path: Path, shape: tuple[int, ...], as_released: bool = False) 
             if image.mode.startswith(("I", "F")):
                 raise ValueError("it has more than 8 bits a channel")
             if not as_released:
-                image.draft(None, (_OVERSAMPLING * max(planes.height, planes.width),) * 2)
+                side = _OVERSAMPLING * max(planes.height, planes.width)
+                image.draft(None, (side, side))
             upright = ImageOps.exif_transpose(image)
             return _fitted(upright.convert("RGB") if as_released else upright, planes).reshape(shape)
     except Exception as error:  # Pillow's decoders raise errors of many kinds.
