@@ -66,7 +66,7 @@ def thinned(points: np.ndarray) -> np.ndarray:
         return points
     kept = {0, len(points) - 1}
     for rows in np.array_split(np.arange(len(points)), MOST_POINTS // 2 - 1):
-        kept |= {rows[points[rows, 1].argmin()], rows[points[rows, 1].argmax()]}
+        kept |= {int(rows[points[rows, 1].argmin()]), int(rows[points[rows, 1].argmax()])}
     return points[sorted(kept)]
 
 
