@@ -17,7 +17,7 @@ from .new_run import require_free, write_run
 from .opening import Opened
 from .repairing import Probe, best_cut, success
 from .results import Finding, Repair, Scan, Share, Trace
-from .scanning import lead_from, leads
+from .scanning import lead_from, leads, narrowed
 from .subject import Client, Subject
 from .tracing import blame
 
@@ -131,7 +131,7 @@ def _targets(opened: Opened, inputs: Any, given: list[int]) -> tuple[list[int], 
         # Ordinary mistakes would be mended at any price.
         probes += [wrong] if traced or given or not subject.clients else []
     if subject.fitting.inputs.is_floating_point():
-        found = [lead for lead in leads(subject) if lead.alarms]
+        found = [narrowed(subject, lead) for lead in leads(subject) if lead.alarms]
         if (known := given or traced) and not any(set(lead.rows) & set(known) for lead in found):
             found += [lead for lead in [lead_from(subject, known)] if lead.alarms]
     elif not (given or probes):

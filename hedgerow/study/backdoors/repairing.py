@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hedgerow.common.tensors import Tensors
+from hedgerow.numerics.rare_directions import with_shifts
 
-from .directions import with_shifts
 from .subject import Subject
 
 _RARITIES = (0.1, 0.3, 1.0, 3.0)

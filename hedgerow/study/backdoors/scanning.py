@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from hedgerow.common.tensors import Tensors
+from hedgerow.numerics.rare_directions import as_pictures
 
-from .directions import as_pictures
 from .subject import Subject
 from .tracing import blame
 
@@ -85,6 +85,12 @@ def _with_suspects(subject: Subject, lead: Lead) -> Lead:
     ]
     # Unless it is odd, one client alone is only the one whose data the pattern happens to resemble.
     return lead._replace(rows=rows if lead.rows or len(rows) > 1 or lead.alarms else [])
+
+
+def narrowed(subject: Subject, lead: Lead) -> Lead:
+    """Fitted to its suspects alone. A pattern that also uses honest weights dies only of a cut that harms those."""
+    own = lead_from(subject, lead.rows, lead.target) if lead.rows else lead
+    return own if own.alarms else lead
 
 
 def odd_clients(subject: Subject) -> list[int]:

@@ -12,8 +12,7 @@ from hedgerow.aggregation.evidence import Evidence
 from hedgerow.common.errors import InputError
 from hedgerow.common.tensors import Tensors
 from hedgerow.models.task import Samples
-
-from .directions import Directions
+from hedgerow.numerics.rare_directions import Directions
 
 FEWEST_TRUSTED, MOST_TRUSTED = 40, 1000
 _BATCH = 256
