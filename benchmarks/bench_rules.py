@@ -1,13 +1,13 @@
 """Each rule on a bare matrix beside ByzFL's, and each Strategy on replies beside Flower's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import byzfl
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
-from measuring import ms, race, ratio, table
+from measuring import NOISE, Line, race
 
 from hedgerow.server.relay import RelayGrid
 from hedgerow.strategies import RULES, RobustStrategy, RoundContext, make_rule
@@ -20,7 +20,11 @@ class Nodes(RelayGrid):
         return list(range(CLIENTS))
 
 
-def rule_rows(updates: torch.Tensor) -> Iterator[list[str]]:
+def size_of(updates: torch.Tensor) -> str:
+    return f"{len(updates)} x {updates.shape[1]:,}"
+
+
+def rule_lines(updates: torch.Tensor, names: Iterable[str]) -> Iterator[Line]:
     peers = {
         "mean": byzfl.Average(),
         "krum": byzfl.Krum(F),
@@ -40,19 +44,19 @@ def rule_rows(updates: torch.Tensor) -> Iterator[list[str]]:
         "smea:f=1": byzfl.SMEA(1),
         "monna": byzfl.MoNNA(F),
     }
-    for name in (*RULES, "smea:f=1", "fldetector:start=1", "arc+mean"):
+    for name in names:
         rule, rows = make_rule(name, f=F - (name == "bulyan")), updates.clone()
         rule = rule.in_round(RoundContext(model=updates[0]))
         if rule.trusted_samples:
             rule.reference = updates[0]
         # A pre-aggregator is timed up to the matrix that it hands on, as ByzFL's is.
-        contenders = {"ours": rule if name == "momentum" else getattr(rule, "prepare", rule), "floor": torch.sum}
-        contenders |= {"peer": peers[name]} if name in peers else {}
+        contenders = {"ours": rule if name == "momentum" else getattr(rule, "prepare", rule)}
+        contenders["peer"] = peers.get(name, torch.sum)
         # ByzFL clips its input in place, which would leave nothing to clip in the next call.
         reset = partial(rows.copy_, updates) if name in ("clipping", "arc", "arc+mean") else None
-        times = race({key: partial(function, rows) for key, function in contenders.items()}, reset=reset)
-        ours, peer = times["ours"], times.get("peer")
-        yield [name, ms(ours), ms(peer), ratio(peer, ours), ms(times["floor"]), ratio(ours, times["floor"])]
+        times = race({key: partial(function, rows) for key, function in contenders.items()}, 4, 0.05, reset)
+        peer, limit = ("ByzFL", NOISE) if name in peers else ("summing the matrix", None)
+        yield Line(f"Rule `{name}`", size_of(updates), times["ours"], peer, times["peer"], limit)
 
 
 def aggregate(strategy: flower.Strategy, arrays: list[tuple[Message, Array]]) -> None:
@@ -64,7 +68,7 @@ def aggregate(strategy: flower.Strategy, arrays: list[tuple[Message, Array]]) ->
     assert strategy.aggregate_train(1, replies)[0]
 
 
-def strategy_rows(updates: torch.Tensor) -> Iterator[list[str]]:
+def strategy_lines(updates: torch.Tensor) -> Iterator[Line]:
     peers = {
         "mean": flower.FedAvg(),
         "krum": flower.Krum(num_malicious_nodes=F),
@@ -76,26 +80,23 @@ def strategy_rows(updates: torch.Tensor) -> Iterator[list[str]]:
         requests = ours.configure_train(1, ArrayRecord({"w": updates[0]}), ConfigRecord(), Nodes())
         arrays = list(zip(requests, map(Array, updates), strict=True))
         times = race({"ours": partial(aggregate, ours, arrays), "peer": partial(aggregate, peer, arrays)})
-        yield [name, ms(times["ours"]), type(peer).__name__, ms(times["peer"]), ratio(times["peer"], times["ours"])]
+        theirs = f"Flower's {type(peer).__name__}"
+        yield Line(f"`aggregate_train` with `{name}`", size_of(updates), times["ours"], theirs, times["peer"])
 
 
-def history_rows() -> Iterator[list[str]]:
+def history_line() -> Line:
     small = torch.randn(CLIENTS, 100)
     rules = {}
     for rounds in (100, 100_000):
         rules[f"{rounds:,}"] = rule = make_rule("clipped-clustering")
         rule.restore({"norms": torch.rand(rounds * CLIENTS) * 20})
     times = race({name: partial(rule, small) for name, rule in rules.items()}, laps=3, lap_seconds=0.02)
-    yield from ([name, f"{1000 * seconds:.2f}"] for name, seconds in times.items())
+    return Line("Rule `clipped-clustering`", "round 100,000", times["100,000"], "itself in round 100", times["100"])
 
 
-def main(device: str) -> None:
+def lines(device: str) -> Iterator[Line]:
     updates = torch.randn(CLIENTS, PARAMETERS, generator=torch.Generator().manual_seed(0)) + 0.3
-    size = f"n = {CLIENTS}, d = {PARAMETERS:,}, in ms"
-    table(
-        f"Rules, {size}",
-        "Rule | Hedgerow | ByzFL | Speed-up | One pass | Over the floor",
-        rule_rows(updates.to(device)),
-    )
-    table(f"`aggregate_train`, {size}", "Rule | Hedgerow | Flower's | Flower | Speed-up", strategy_rows(updates))
-    table("ClippedClustering as its history grows, d = 100", "Rounds so far | ms", history_rows())
+    yield from rule_lines(updates.to(device), [*RULES, "smea:f=1", "fldetector:start=1", "arc+mean"])
+    yield from rule_lines(updates[:, :20_000].to(device).contiguous(), ["mean", "median", "krum", "geomed"])
+    yield from strategy_lines(updates)
+    yield history_line()

@@ -13,6 +13,8 @@ import torch
 clock = time.perf_counter
 """What `race` reads. `--cpu-time` replaces it."""
 
+NOISE = 1.1
+"""The limit for a line that should be no slower: repeats on a shared machine differ by this much."""
 HEDGEROW = [sys.executable, "-m", "hedgerow"]
 # A child's peak memory starts from its parent's, so a small process stands between this one and the command.
 _METER = """
@@ -93,6 +95,17 @@ def race(
                 if lap:
                     times[name].append(clock() - started)
     return {name: median(values) for name, values in times.items()}
+
+
+def race_rounds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """As `race`, for work that changes from call to call: each contender gets as many calls, after one to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, work in contenders.items():
+            started = clock()
+            _finish(work)
+            times[name].append(clock() - started)
+    return {name: median(values[1:]) for name, values in times.items()}
 
 
 def _finish(work: Callable[[], object]) -> None:

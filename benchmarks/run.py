@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-RANKED = ["training", "rules", "release", "startup", "tables", "commands"]
+RANKED = ["training", "rules", "release", "startup", "tables", "commands", "python"]
 """The default. Their lines make one table."""
 SECTIONS = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
 
