@@ -170,7 +170,8 @@ class GridFederation:
             if time.monotonic() - reminded > _REMINDER_SECONDS and self._present() <= present:
                 reminded = time.monotonic()
                 log.info("waiting %.0f s more for clients %s", max(limit - (reminded - started), 0), missing)
-            time.sleep(0.05)
+            # A look at thousands of clients takes time from their handshakes.
+            time.sleep(max(0.05, len(present) / 2000))
             looked = time.monotonic()
         self._waiting = False
         return present
