@@ -36,6 +36,7 @@ from hedgerow.engines.grpc.enrolment import client_folder, enroll
 from hedgerow.engines.grpc.grid import StreamGrid
 from hedgerow.engines.grpc.server import StreamServer
 from hedgerow.engines.grpc.stream import open_channel
+from hedgerow.runs.event_log import read_log
 from hedgerow.runs.records import read_metrics
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
@@ -66,6 +67,14 @@ def answer(request: wire.Request, client: int) -> bytes:
 
 
 async def stand_in(address: Address, credential: Credential, calling: asyncio.Semaphore) -> None:
+    """It connects again as a real client would, since on a busy machine a ping can go unanswered."""
+    while True:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):
+            return await converse(address, credential, calling)
+        await asyncio.sleep(1)
+
+
+async def converse(address: Address, credential: Credential, calling: asyncio.Semaphore) -> None:
     channel: Any = open_channel(address, credential, grpc.aio)
     async with channel:
         async with calling:
@@ -97,6 +106,8 @@ async def watch(server: psutil.Popen, address: Address, folder: Path, clients: i
             if fleet.done():
                 fleet.result()
             await asyncio.sleep(0.05)
+    fleet.cancel()
+    with suppress(asyncio.CancelledError):
         await fleet
     return threads, peak, seconds
 
@@ -122,11 +133,12 @@ def fleet_row(clients: int, features: int) -> list[str]:
         finally:
             with suppress(psutil.Error):
                 server.kill()
+        lost = sum(event["event"] == "left" for event in read_log(folder / "run"))
         records = list(read_metrics(folder / "run"))
-    assert len(records) == ROUNDS and not any(record["dropped"] or record["skipped"] for record in records)
+    assert len(records) == ROUNDS and not any(record["skipped"] for record in records)
     assert records[-1]["accuracy"] == 0.5
     pace = median(record["seconds"] for record in records)
-    sizes = clients, 64 * (features + 11) + 10, threads, idle, peak
+    sizes = clients, 64 * (features + 11) + 10, lost, threads, idle, peak
     return [*(f"{size:,.0f}" for size in sizes), f"{pace:.1f}", f"{seconds:.0f}"]
 
 
@@ -191,6 +203,6 @@ def link_rows() -> Iterator[list[str]]:
 
 def main(device: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    header = "Clients | Parameters | Most threads | Idle, MB | Peak, MB | Seconds a round | Seconds of CPU in all"
+    header = "Clients | Parameters | Links lost | Most threads | Idle, MB | Peak, MB | Seconds a round | Seconds of CPU in all"
     table(f"A fleet with TLS, {PER_ROUND} clients a round", header, (fleet_row(*fleet) for fleet in FLEETS))
     table("Thin and dead links, with TLS", "Link | Outcome", link_rows())

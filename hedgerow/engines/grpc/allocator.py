@@ -12,9 +12,9 @@ _LARGE_ROUND_BYTES = 2**24
 
 
 class Allocator:
-    def __init__(self, round_bytes: int = 0) -> None:
-        """For large rounds, each large block in the process gets pages of its own from now on."""
-        self._glibc = load_glibc() if round_bytes >= _LARGE_ROUND_BYTES else None
+    def __init__(self, round_bytes: int = 0, is_fleet: bool = False) -> None:
+        """For large rounds and fleets, each large block in the process gets pages of its own from now on."""
+        self._glibc = load_glibc() if is_fleet or round_bytes >= _LARGE_ROUND_BYTES else None
         if self._glibc:
             self._glibc.mallopt(M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 

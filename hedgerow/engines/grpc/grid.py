@@ -28,7 +28,7 @@ from . import wire
 from .addresses import Address
 from .allocator import Allocator
 from .link import Link
-from .server import StreamServer
+from .server import FLEET_FROM, StreamServer
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ class _Owed(NamedTuple):
 class StreamGrid(RelayGrid):
     def __init__(self, server: StreamServer, round_bytes: int = 0, patience: float = math.inf) -> None:
         """`patience` is how many seconds the rounds may pause for a roster that cannot be read."""
-        self.server, self._allocator, self._patience = server, Allocator(round_bytes), patience
+        self.server, self._patience = server, patience
+        self._allocator = Allocator(round_bytes, is_fleet=server.clients >= FLEET_FROM)
         self._asked_at: dict[int, float] = {}
         self._took: dict[int, float] = {}
         self._owed: dict[int, _Owed] = {}

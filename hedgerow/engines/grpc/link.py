@@ -141,7 +141,7 @@ class Link:
 
     async def _read(self) -> None:
         with suppress(grpc.aio.BaseError):
-            while not self.verdict and (content := await self._next_message()) is not grpc.aio.EOF:
+            while not self.verdict and isinstance(content := await self._next_message(), bytes):
                 self._heard_at = time.monotonic()
                 self._changed.set()
                 self._take(content)

@@ -37,6 +37,13 @@ _SPARE_CONNECTIONS = 2048
 _SWEEP_SECONDS = 0.5
 _STATUS_GRACE_SECONDS = 1
 _RENEWALS_A_SWEEP = 50
+FLEET_FROM = 500
+# Each connection keeps its buffers between rounds. Small ones save a quarter of its memory, for more system calls.
+_FLEET_OPTIONS = [
+    ("grpc.experimental.tcp_max_read_buffer_size", 8192),
+    ("grpc.tsi.max_frame_size", 4096),
+    ("grpc.enable_channelz", 0),
+]
 _GREETING = wire.encode_request(
     wire.Request(protocol.QUERY, config={protocol.PROTOCOL: protocol.VERSION, wire.BEATS: True})
 )
@@ -99,7 +106,8 @@ class StreamServer:
             wire.CHECK: grpc.stream_unary_rpc_method_handler(self._check),
         }
         service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
-        self._server = server = grpc.aio.server(handlers=[service], options=_options(reply_bytes, connections))
+        options = _options(reply_bytes, connections) + _FLEET_OPTIONS * (seats >= FLEET_FROM)
+        self._server = server = grpc.aio.server(handlers=[service], options=options)
         try:
             tls = self.admission and self.admission.tls()
             port = server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))
