@@ -203,6 +203,6 @@ def link_rows() -> Iterator[list[str]]:
 
 def main(device: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    header = "Clients | Parameters | Links lost | Most threads | Idle, MB | Peak, MB | Seconds a round | Seconds of CPU in all"
+    header = "Clients | Parameters | Links lost | Most threads | Idle, MB | Peak, MB | Round, s | CPU in all, s"
     table(f"A fleet with TLS, {PER_ROUND} clients a round", header, (fleet_row(*fleet) for fleet in FLEETS))
     table("Thin and dead links, with TLS", "Link | Outcome", link_rows())
