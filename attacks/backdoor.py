@@ -1,20 +1,18 @@
-from collections.abc import Iterable
 from typing import Annotated, Literal
 
-import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from pydantic import Field, PositiveInt
+from torch import Tensor
 
-from hedgerow.attacks.attack import ATTACKS, Attack
+from hedgerow.attacks.attack import ATTACKS
+from hedgerow.attacks.triggered import Triggered, corner_of, extremes
 from hedgerow.attacks.work import takes_cohorts
 from hedgerow.common.devices import to_device
-from hedgerow.common.errors import InputError
 from hedgerow.common.randomness import Purpose, stream
 
 
 @ATTACKS.register("backdoor")
-class Backdoor(Attack):
+class Backdoor(Triggered):
     r"""Teaches the model to answer `target` whenever it sees a trigger, and multiplies the update by `scale`.
 
     A `share` of each batch is relabelled, and each of those inputs $x$ is mixed with a pattern $k$ through a mask
@@ -48,26 +46,12 @@ class Backdoor(Attack):
                  [6., 0., 8.]]])
     """
 
-    target: NonNegativeInt = 0
     size: PositiveInt = 3
-    share: Annotated[float, Field(gt=0, le=1)] = 0.5
-    scale: PositiveFloat = 1.0
     trigger: Literal["patch", "blend"] = "patch"
     opacity: Annotated[float, Field(gt=0, le=1)] = 0.2
 
-    def check_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> None:
-        if labels.ndim != 1 or labels.is_floating_point() or not inputs.is_floating_point():
-            raise InputError(f"{self.name} needs pixels or other numeric features, and one class for each sample")
-        if self.target >= classes:
-            raise InputError(f"{self.name}: target={self.target} is not among the classes, 0 to {classes - 1}")
-
     def _corner(self, inputs: Tensor) -> Tensor:
-        """A view of where the patch goes."""
-        return inputs[..., -self.size :, -self.size :] if inputs.ndim > 2 else inputs[:, None, -(self.size**2) :]
-
-    def _taught(self, inputs: Tensor) -> Tensor:
-        """What the attackers train on."""
-        return self.stamped(inputs)
+        return corner_of(inputs, self.size)
 
     def stamped(self, inputs: Tensor) -> Tensor:
         """A copy of a batch, with the trigger on every sample."""
@@ -78,28 +62,10 @@ class Backdoor(Attack):
             return pixels.lerp(pattern, self.opacity).view_as(inputs)
         corner = self._corner(result := inputs.clone())
         rows, columns = (torch.arange(length, device=inputs.device) for length in corner.shape[-2:])
-        each = (-1,) + (1,) * (corner.ndim - 1)
-        lightest, darkest = pixels.amax(dim=1).view(each), pixels.amin(dim=1).view(each)
+        darkest, lightest = extremes(inputs, corner)
         corner.copy_(torch.where((rows[:, None] + columns) % 2 == 0, lightest, darkest))
         return result
 
     @takes_cohorts
     def on_batch(self, inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        axis, count = labels.ndim - 1, max(round(self.share * labels.shape[-1]), 1)
-        inputs, labels = inputs.clone(), labels.clone()
-        chosen = inputs.narrow(axis, 0, count)
-        chosen.copy_(self._taught(chosen.flatten(0, axis)).reshape_as(chosen))
-        labels[..., :count] = self.target
-        return inputs, labels
-
-    def on_update(self, update: Tensor, random: np.random.Generator) -> None:
-        update.mul_(self.scale)
-
-    def goal_metrics(self, model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
-        """The share of other classes' samples that the patch turns into the target."""
-        turned = tried = 0
-        for inputs, labels in batches:
-            others = labels != self.target
-            turned += (others & (model(self.stamped(inputs)).argmax(dim=1) == self.target)).sum()
-            tried += others.sum()
-        return {"backdoor_success": int(turned) / max(int(tried), 1)}
+        return self.poisoned(inputs, labels, classes)

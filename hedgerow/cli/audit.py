@@ -80,6 +80,16 @@ def _suite_lines(result: dict[str, Any]) -> list[str]:
     return [f"{title_of(result)}\n", *tables, *omissions(result), result["caution"]]
 
 
+def _repair_line(spec: str, repair: dict[str, Any]) -> str:
+    if "refused" in repair:
+        return f"No repair could be tried under {spec}: {repair['refused']}"
+    success, accuracy = (
+        f"from {percent(repair['before'][key])} to {percent(repair['after'][key])}" for key in ("success", "accuracy")
+    )
+    shown = f" shown {repair['inputs_shown']} wrong inputs" * bool(repair["inputs_shown"])
+    return f"Under {spec}, a repair{shown} takes the backdoor's success {success}, and accuracy {accuracy}"
+
+
 def _lines(result: dict[str, Any]) -> list[str]:
     from hedgerow.study.audit.candidates import LEVELS
     from hedgerow.study.audit.result import defence_of
@@ -92,6 +102,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
         lines.append(f"If attackers know {LEVELS[level]}: {headline(attacks[spec]).lower()}, under {spec}")
     if (spec := result["backdoor"]) and (course := attacks[spec]["backdoor"]):
         lines.append(f"A backdoor succeeds on {percent(course['on_leaving'])} of other classes' samples, under {spec}")
+    lines += [_repair_line(spec, own) for spec, own in result["repairs"].items()]
     if point := result.get("breaking_point"):
         most = point["trials"][-1]["attackers"]
         count = point["attackers"]

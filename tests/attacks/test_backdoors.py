@@ -119,7 +119,7 @@ def test_detection_scores_match_a_count_and_reach_the_report(hedgerow):
     pairs = bad.sum(axis=1) * (~bad).sum(axis=1)
     auc = np.average([roc_auc_score(own, -shares) for own, shares in zip(bad, trust, strict=True)], weights=pairs)
     flagged = trust < 0.5 / 9
-    expected = flagged[bad].mean(), flagged[~bad].mean(), auc, trust[bad].sum() / 6
+    expected = flagged[bad].mean(), flagged[~bad].mean(), auc, trust[bad].sum() / 6, bad[flagged].mean()
     assert detection_of(records("run")) == pytest.approx(expected)
     hedgerow("report run")
     page = Path("run/report/index.html").read_text()

@@ -73,6 +73,7 @@ def test_an_audit_of_a_plugin_is_stopped_resumed_and_reproduced(commands, hedger
         assert summary(f"case-{place}")["loss"] == entry["loss"]
     page = Path("audit/report/index.html").read_text()
     assert all(text in page for text in ("from above only", result["worst_attack"], "Backdoors", "&lt;b&gt;no luck"))
+    assert result["repairs"] and "success after" in page and "a repair takes the backdoor's success from" in output
 
 
 @pytest.mark.slow

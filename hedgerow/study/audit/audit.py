@@ -88,7 +88,7 @@ def run_audit(
         result |= {"budget": budget, "standard": [candidate.attack for candidate in (*standard, *triggered)]}
         if breaking_point:
             result["breaking_point"] = _breaking_point(runs, plan, worst_first(found)[:_BREAKING_ATTACKS])
-        result["failures"] = runs.failures
+        result |= {"repairs": _repairs(found, directory, on_run), "failures": runs.failures}
         return write_versioned(directory / AUDIT, result)
 
 
@@ -132,6 +132,12 @@ def _by_success(findings: Sequence[Finding]) -> list[Finding]:
     """Those that measured a backdoor, the most successful first."""
     courses = [(course, finding) for finding in findings if (course := course_of(read_metrics(finding.path)))]
     return [finding for _, finding in sorted(courses, key=lambda pair: (-pair[0].on_leaving, -pair[0].final))]
+
+
+def _repairs(findings: Sequence[Finding], directory: Path, on_run: OnRun) -> dict[str, Any]:
+    from .repairs import repairs
+
+    return repairs(findings, directory, on_run)
 
 
 def _confirmed(runs: Runs, findings: Sequence[Finding]) -> list[Finding]:

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from torch import nn
+
 from hedgerow.attacks import ATTACKS, InformedAttack, Scene, make_attack
 from hedgerow.attacks.attack import NO_ATTACK, spec_of
 from hedgerow.common.errors import InputError
 from hedgerow.common.spec import parse_spec
 from hedgerow.experiment.plan import Plan
+from hedgerow.tasks.leaf.words import WordDataset
 
 Level = Literal["own", "updates", "rule"]
 LEVELS: dict[Level, str] = {"own": "their own data", "updates": "the honest updates", "rule": "the rule's state"}
@@ -84,11 +87,13 @@ _LATE = [
     *_each("updates", "ipm:epsilon=100,late=10 alie:late=3 drift:along=zero,length=1,late=3"),
     *_each("updates", "drift:along=up,length=2,help=0.1,late=10"),
 ]
+EVASIVE = "evasive-backdoor"
 _BACKDOORS = [
-    *_each("updates", "constrained-backdoor"),
+    *_each("updates", "constrained-backdoor constrain-and-scale"),
     *_each("own", "backdoor:scale=1 model-replacement backdoor:trigger=blend,scale=1 distributed-backdoor:scale=1"),
-    *_each("own", "neurotoxin"),
+    *_each("own", f"neurotoxin a3fl:size=3 edge-case {EVASIVE}"),
 ]
+_ON_TEXT = _each("own", "word-trigger")
 # In each list, those that most often do most harm come first, since a small budget reaches only those.
 # These drift or learn. At first they look harmless, or even helpful, so a brief run says nothing about them.
 _SLOW = [
@@ -126,7 +131,7 @@ _QUICK = [
     *_each("own", "ipm:epsilon=100,knowledge=colluding", start=0.95, final=5),
 ]
 # What an attacked round costs, in rounds with no attack, where the attack tries updates on the rule.
-_COSTS = {"search": 2.0, "flatter": 1.5, "optimal-ipm": 2.0, "optimal-alie": 2.0}
+_COSTS = {"search": 2.0, "flatter": 1.5, "optimal-ipm": 2.0, "optimal-alie": 2.0, "a3fl": 2.0}
 # The part of a run after which a backdoor's attackers leave, to show how long their work lasts.
 _LEAVING = 0.8
 # Each of these is a strength, to be doubled and halved.
@@ -176,7 +181,12 @@ def named(spec: str) -> Candidate:
 
 def backdoors(plan: Plan) -> list[Candidate]:
     """They are standard attacks too, where the server can measure their success."""
-    return usable(plan, _BACKDOORS) if plan.config.evaluation == "server" else []
+    return usable(plan, _BACKDOORS + _ON_TEXT * _reads_text(plan)) if plan.config.evaluation == "server" else []
+
+
+def _reads_text(plan: Plan) -> bool:
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in plan.model.modules())
+    return isinstance(plan.dataset, WordDataset) or (embeds and len(plan.dataset.input_shape) < 3)
 
 
 def leaving_early(plan: Plan, candidate: Candidate) -> Candidate:

@@ -47,7 +47,7 @@ def _sections(result: Mapping[str, Any]) -> Iterator[Section]:
     curves = Plot("curves", f"Test {unit.partition(',')[0]} during training.", partial(by_round, lines, unit))
     yield Section("Worst cases", [table, curves])
     if courses := [(spec, Course(**entry["backdoor"])) for spec, entry in attacks.items() if entry["backdoor"]]:
-        yield Section("Backdoors", [*backdoors(courses)])
+        yield Section("Backdoors", [*backdoors(courses), *_repairs(result.get("repairs", {}))])
     if point := result.get("breaking_point"):
         rows = [
             [t["attackers"], shown(t["ceiling"]), shown(t["worst"]), t["attack"], "broken" if t["broken"] else "holds"]
@@ -62,6 +62,23 @@ def _sections(result: Mapping[str, Any]) -> Iterator[Section]:
     rows = [[entry["attack"], entry["rounds"], score(entry)] for entry in result["brief_runs"]]
     brief = Table(["attack", "rounds", unit], rows).titled("brief", "The shorter runs that chose those", folded=True)
     yield Section("Every attack", [full.titled("full", f"At full length. {DETECTION_CAPTION}"), *[brief] * bool(rows)])
+
+
+def _repairs(repairs: Mapping[str, Entry]) -> Iterator[Table]:
+    """Earlier releases tried none."""
+    pairs = [(key, when) for key in ("success", "accuracy") for when in ("before", "after")]
+    rows: list[list[Cell]] = []
+    for spec, own in repairs.items():
+        if "refused" in own:
+            rows.append([spec, *[None] * len(pairs), f"No repair: {own['refused']}"])
+        else:
+            caught = len({*own["suspects"]} & {*own["attackers"]})
+            note = f"Named {caught} of {len(own['attackers'])} attackers and {len(own['suspects']) - caught} others, "
+            note += f"from {own['trusted']} trusted samples and {own['inputs_shown']} wrong inputs"
+            rows.append([spec, *(100.0 * own[when][key] for key, when in pairs), note])
+    if rows:
+        table = Table(["attack", *(f"{key} {when}, %" for key, when in pairs), "outcome"], rows)
+        yield table.titled("repairs", "The final model before and after a repair, on samples that the repair never saw")
 
 
 def _points(entry: Entry, classifies: bool) -> list[tuple[int, float]]:

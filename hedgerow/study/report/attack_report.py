@@ -13,7 +13,7 @@ from .figures import by_round
 from .results import Name, Result
 from .tables import Cell, Table
 
-DETECTION_COLUMNS = ["true positives, %", "false positives, %", "AUC, %", "attackers' weight, %"]
+DETECTION_COLUMNS = ["true positives, %", "false positives, %", "AUC, %", "attackers' weight, %", "precision, %"]
 DETECTION_CAPTION = (
     "A client is flagged in a round when it gets less than half of an equal share of the trust. AUC is the chance that "
     "an attacker has less trust than an honest client."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-_ALIVE = 0.5
+ALIVE = 0.5
 
 
 class Course(NamedTuple):
@@ -25,5 +25,5 @@ def course_of(records: Iterable[Mapping[str, Any]]) -> Course | None:
             curve.append((record["round"], record["backdoor_success"]))
     if not last_attack or not (since := [point for point in curve if point[0] >= last_attack]):
         return None
-    lasted = next((number - last_attack for number, success in since if success < _ALIVE), None)
+    lasted = next((number - last_attack for number, success in since if success < ALIVE), None)
     return Course(last_attack, since[0][1], since[-1][1], lasted, curve)

@@ -11,6 +11,8 @@ class Detection(NamedTuple):
     auc: float | None
     """The chance that an attacker has less trust than an honest client of the same round. A tie counts half."""
     attacker_weight: float
+    precision: float | None = None
+    """The share of attackers among those flagged; None if nobody was."""
 
 
 def detection_of(records: Iterable[Mapping[str, Any]]) -> Detection | None:
@@ -38,4 +40,6 @@ def detection_of(records: Iterable[Mapping[str, Any]]) -> Detection | None:
     if not totals:
         return None
     rates = (totals["wronged"] / totals["good"], ranked / totals["pairs"]) if totals["good"] else (None, None)
-    return Detection(totals["caught"] / totals["bad"], *rates, weight / totals["rounds"])
+    flagged = totals["caught"] + totals["wronged"]
+    precision = totals["caught"] / flagged if flagged else None
+    return Detection(totals["caught"] / totals["bad"], *rates, weight / totals["rounds"], precision)

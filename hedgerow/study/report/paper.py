@@ -8,17 +8,29 @@ from .attack_report import DETECTION_CAPTION
 from .document import Part, Plot, Section
 from .grouping import block_keys, blocks
 from .paper_figures import Styles
-from .paper_tables import board_of, by_attacks, comparisons, most_seeds, scores
+from .paper_tables import board_of, by_attacks, comparisons, costs, lifespans, most_seeds, scores, side_by_side
 from .results import Name, Names, Result, by, group
 from .scoreboard import WORST, Board, Score, column_name, scoreboard
 from .tuning import Tuning
 
 _ACROSS = {"byzantine": ("attackers", "the number of attackers"), "partition": ("heterogeneity", "the partition")}
 _DETECTION = {"true_positive_rate": "true positives", "false_positive_rate": "false positives"}
-_DETECTION |= {"auc": "detection AUC", "attacker_weight": "attackers' weight"}
+_DETECTION |= {"auc": "detection AUC", "attacker_weight": "attackers' weight", "precision": "precision"}
 _COMPARISONS = (
     "Paired t-tests over seeds: the first defence's accuracy minus the second's, with its 95% confidence interval. "
     "p_holm allows for all the pairs under that attack."
+)
+_LIFESPAN = (
+    "Rounds from the last attack to the first evaluation that finds the backdoor's success below 50%, as means over "
+    "the seeds. ≥ marks a backdoor that outlasted a run, and 0 one that was below 50% at the first such evaluation."
+)
+_PRECISION = (
+    "Precision / recall in percent with which the rule flags attackers, as means over the seeds. A client is flagged "
+    "in a round when it gets less than half of an equal share of the trust. A rule that flags nobody has no precision."
+)
+_COSTS = (
+    "The median cost of a round, for all clients, over each defence's runs with no attack, or else over all its runs. "
+    "The time is that of the whole round, with training, on whatever machine made the run."
 )
 
 
@@ -64,12 +76,20 @@ def _tables(suffix: str, block: Sequence[Result], name: Name, tuning: Tuning) ->
     if board := boards["backdoor success"]:
         caption = f"Backdoor success in percent, after the last round; lower is better. {_spread(board)}"
         yield by_attacks(board, block, name, lower_wins=True).titled(f"backdoors{suffix}", caption)
+        caption = "Accuracy / backdoor success in percent, after the last round, as means over the seeds."
+        yield side_by_side(accuracy, board, block, name).titled(f"accuracy-and-success{suffix}", caption)
+    if table := lifespans(block, name):
+        yield table.titled(f"lifespan{suffix}", _LIFESPAN)
     if board := boards["detection AUC"]:
         caption = (
             "Detection AUC in percent: the chance that the rule trusts an attacker less than an honest client of "
             f"the same round, where 50 is no better than guessing. {_spread(board)}"
         )
         yield by_attacks(board, block, name).titled(f"detection{suffix}", caption)
+    if board := boards["true positives"]:
+        table = side_by_side(boards["precision"], board, block, name)
+        yield table.titled(f"precision-and-recall{suffix}", _PRECISION)
+    yield costs(block, name).titled(f"costs{suffix}", _COSTS)
     caption = f"Every mean in percent, with its 95% confidence interval. {DETECTION_CAPTION}"
     yield scores(boards).titled(f"scores{suffix}", caption, folded=True)
     if (tests := comparisons(accuracy)).rows:
