@@ -164,6 +164,9 @@ def test_a_flower_app_with_its_own_model(api):
         for own in map(arrays, ("sites.npz", "trusted.npz", "triggered.npz"))
     )
 
+    with np.load("sites.npz") as file:
+        sites = torch.tensor(file["site"].astype(int))
+
     def load(given):
         model.load_state_dict({names[key]: torch.tensor(array) for key, array in given.items()})
 
@@ -173,7 +176,7 @@ def test_a_flower_app_with_its_own_model(api):
     def train(node, given):
         load(given)
         for _ in range(5):
-            loss = nn.functional.cross_entropy(model(x[node::20]), y[node::20])
+            loss = nn.functional.cross_entropy(model(x[sites == node]), y[sites == node])
             for weight, slope in zip(model.parameters(), torch.autograd.grad(loss, [*model.parameters()]), strict=True):
                 weight.data -= 0.5 * slope
         return unload()

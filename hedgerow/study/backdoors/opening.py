@@ -17,9 +17,8 @@ from hedgerow.common.errors import InputError, excerpt
 from hedgerow.models.calling import outputs_hook
 from hedgerow.models.task import Samples
 from hedgerow.runs.checkpoint import Checkpoint
-from hedgerow.runs.records import CHECKPOINT
+from hedgerow.runs.records import CHECKPOINT, CONFIG
 from hedgerow.strategies.state import entries_under
-from hedgerow.study.notebook import Run, load_run
 from hedgerow.study.prediction import Predictor
 from hedgerow.tasks.description import class_numbers
 from hedgerow.tasks.own.arrays import labelled_arrays
@@ -32,10 +31,12 @@ from .subject import Client, Subject
 class Opened:
     def __init__(self, source: Any, trusted: Any, model: Any) -> None:
         evidence, self.run, self.task = Evidence(), None, None
-        if isinstance(source, Run | str | os.PathLike):
-            run = source if isinstance(source, Run) else load_run(source)
-            predictor = Predictor(run.directory, run._model if model is None else model)
-            self.run, self.task, network = run.directory, predictor.task, predictor.network()
+        # A `Run` is known by its attributes, since its module imports this one.
+        if isinstance(directory := getattr(source, "directory", source), str | os.PathLike):
+            if not Path(directory, CONFIG).exists():
+                raise InputError(f"{directory} is not a run: it has no {CONFIG}")
+            predictor = Predictor(Path(directory), getattr(source, "_model", None) if model is None else model)
+            self.run, self.task, network = predictor.run, predictor.task, predictor.network()
             if not (classes := _typed(class_names(self.task))):
                 raise InputError(f"{self.run} predicts a quantity, and only a classifier's backdoors can be examined")
             if (path := self.run / CHECKPOINT).exists():
