@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,7 +30,9 @@ Work = Callable[[], object]
 
 
 def line(work: str, given: str, ours: Work, peer: str, theirs: Work, calls: int = 3) -> Line:
-    times = race_rounds({"ours": ours, "theirs": theirs}, calls)
+    # These two work in other processes, whose CPU time would not count.
+    timer = time.perf_counter if work in ("`sweep()`", "`audit()`") else None
+    times = race_rounds({"ours": ours, "theirs": theirs}, calls, timer)
     return Line(work, given, times["ours"], peer, times["theirs"])
 
 
@@ -46,15 +49,19 @@ def noisy_app(size: int) -> ClientApp:
 
 
 def flower_round(strategy: Any, app: Any, size: int) -> Work:
-    grid, numbers = SimpleNamespace(get_node_ids=lambda: range(NODES)), itertools.count(1)
     settings = [{"partition-id": node, "num-partitions": NODES} for node in range(NODES)]
     contexts = [Context(0, node, own, RecordDict(), {}) for node, own in enumerate(settings)]
     arrays = ArrayRecord([np.zeros(size, np.float32)])
 
+    def exchange(requests: Iterable[Message], timeout: float | None = None) -> list[Message]:
+        return [app(request, contexts[request.metadata.dst_node_id]) for request in requests]
+
+    grid, numbers = SimpleNamespace(get_node_ids=lambda: range(NODES), send_and_receive=exchange), itertools.count(1)
+
     def play() -> None:
         nonlocal arrays
         requests = strategy.configure_train(number := next(numbers), arrays, ConfigRecord(), grid)
-        arrays = strategy.aggregate_train(number, [app(m, contexts[m.metadata.dst_node_id]) for m in requests])[0]
+        arrays = strategy.aggregate_train(number, exchange(requests))[0]
 
     return play
 

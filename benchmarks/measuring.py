@@ -97,14 +97,17 @@ def race(
     return {name: median(values) for name, values in times.items()}
 
 
-def race_rounds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def race_rounds(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, timer: Callable[[], float] | None = None
+) -> dict[str, float]:
     """As `race`, for work that changes from call to call: each contender gets as many calls, after one to warm up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    timer = timer or clock
     for _ in range(rounds + 1):
         for name, work in contenders.items():
-            started = clock()
+            started = timer()
             _finish(work)
-            times[name].append(clock() - started)
+            times[name].append(timer() - started)
     return {name: median(values[1:]) for name, values in times.items()}
 
 
