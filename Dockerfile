@@ -14,19 +14,18 @@ COPY deploy/cpu_torch.py ./
 RUN if [ "$TORCH" = cpu ]; then \
         python3 -m venv /tmp/installer && /tmp/installer/bin/pip install py-rattler \
         && XDG_CACHE_HOME=/tmp/installer /tmp/installer/bin/python cpu_torch.py /opt/venv ${EXTRAS} \
-        && rm -r /tmp/installer /opt/venv/include && find /opt/venv -name '*.a' -delete \
-        && pip install tomli && python -c 'import torch.func, torch.nn'; \
+        && rm -r /tmp/installer && pip install tomli && python -c 'import torch'; \
     else \
         python3 -m venv --system-site-packages /opt/venv && pip install tomli ${TORCH}; \
     fi
 
-# The other dependencies, in a layer that changes to the source do not rebuild.
+# The other dependencies, in a layer that changes to the source do not rebuild. Flower uses uv only to install apps.
 COPY pyproject.toml ./
 RUN python -c "import sys, tomli; project = tomli.load(open('pyproject.toml', 'rb'))['project']; \
 extras = [name for extra in sys.argv[1:] for name in project['optional-dependencies'][extra]]; \
 print(*project['dependencies'], *extras, sep='\n')" ${EXTRAS} >requirements.txt \
     && pip install -r requirements.txt \
-    && find /opt/venv/lib -type d -name tests -prune -exec rm -r {} +
+    && find /opt/venv/lib -type d -name tests -prune -exec rm -r {} + && rm -f /opt/venv/bin/uv
 
 COPY . source
 RUN pip install --no-deps ./source && mv source/deploy/compose.sh . && rm -r source \

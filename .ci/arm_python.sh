@@ -3,7 +3,7 @@
 set -euo pipefail
 folder=$1 wheel=$2
 
-debootstrap --foreign --download-only --arch=arm64 --variant=minbase --include=python3 bookworm "$folder" >/dev/null
+debootstrap --download-only --arch=arm64 --variant=minbase --include=python3 bookworm "$folder" >/dev/null
 for package in "$folder"/var/cache/apt/archives/*.deb; do dpkg-deb --fsys-tarfile "$package"; done |
     tar --extract --ignore-zeros --keep-directory-symlink --directory "$folder"
 # The last PyTorch whose ARM wheel on PyPI is a CPU build that runs on a Raspberry Pi 4.
