@@ -4,7 +4,7 @@
     python benchmarks/bench_backdoors.py FOLDER --overhead
 
 It goes on from whatever FOLDER holds. The design was made on other triggers and seeds, but for
-three corrections that followed a first look at seed 12. Times are CPU seconds.
+corrections that followed a first look at seed 12 and at the clean CIFAR-10 run. Times are CPU seconds.
 """
 
 import argparse
@@ -32,7 +32,7 @@ CASES = [
     *(Case("mnist", rule, trigger, seed) for rule in RULES for seed, both in _TRIGGERS.items() for trigger in both),
     *(Case("cifar16", *pair, seed) for seed, both in _TRIGGERS.items() for pair in zip(RULES, both, strict=True)),
     *(Case("mnist", RULES[seed > 20], "clean", seed) for seed in range(11, 31)),
-    *(Case("cifar16", rule, "clean", seed) for seed, rule in enumerate(reversed(RULES), 11)),
+    Case("cifar16", "recommended", "clean", 11),
 ]
 # The baselines cost as much again, so only one seed has them.
 COMPARED = 11

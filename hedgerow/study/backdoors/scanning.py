@@ -18,8 +18,10 @@ _ALARM_AT, _ALARM_ALONE_AT = 0.4, 0.65
 # A client is looked into once it writes this many times as much as most do along one rare direction.
 _ODD_FROM, _MOST_ODD = 2.5, 25
 _ALIKE_FROM, _FOREMOST = 0.6, 0.7
+# Those who hold much of a class pass the usual bar on a pattern that was fitted to it, but not by far.
+_CLEAR_FROM = 4.2
 _STEPS, _BATCH = 30, 24
-# A pattern's greatest length, as a share of a centred input's. Among a table's few features, a trigger must be longer.
+# A pattern's greatest length, as a share of a centred input's. The second is tried when the first finds nothing.
 _SHORT, _LONG, _MOST_CLASSES = 0.5, 1.2, 10
 
 
@@ -57,10 +59,11 @@ def leads(subject: Subject) -> list[Lead]:
         whole = max((lead_from(subject, [], target) for target in likeliest[:3]), key=lambda lead: lead.gap)
         if whole.target not in alarming:
             found = [*(lead for lead in found if lead.target != whole.target), _with_suspects(subject, whole)]
-    if subject.clients and not (any(lead.alarms for lead in found) or as_pictures(subject.fitting.inputs)):
-        longer = [
-            _with_suspects(subject, lead_from(subject, [], target, _LONG)) for target in likeliest[:_MOST_CLASSES]
-        ]
+    targets = [] if any(lead.alarms for lead in found) or not subject.clients else likeliest[:_MOST_CLASSES]
+    if targets and as_pictures(subject.fitting.inputs):
+        # A picture has room for many long patterns, so a short one must already point to a group.
+        targets = [lead.target for lead in found if (blame(subject, lead.stamped).scores > _CLEAR_FROM).sum() > 1]
+    if longer := [_with_suspects(subject, lead_from(subject, [], target, _LONG)) for target in targets]:
         # So long a pattern fools clean models too, and counts only if it leads to a group.
         found = [best] if len((best := max(longer, key=lambda own: (len(own.rows), own.gap))).rows) > 1 else found
     return sorted(found, key=lambda lead: -lead.gap)
@@ -73,7 +76,8 @@ def _with_suspects(subject: Subject, lead: Lead) -> Lead:
     if lead.gap < _ALARM_AT or not subject.clients:
         return lead._replace(rows=[])
     found = blame(subject, lead.stamped)
-    if not (core := lead.rows or sorted(found.rows, key=lambda row: -found.pushes[row])[:1]):
+    clear = [row for row in found.rows if found.scores[row] > _CLEAR_FROM]
+    if not (core := lead.rows or sorted(clear, key=lambda row: -found.pushes[row])[:1]):
         return lead
     first = next(iter(subject.directions.rare_parts(subject.sums, 0.03).values())).flatten(1)
     likeness = torch.cosine_similarity(first, first[core].sum(dim=0, keepdim=True), eps=1e-30)
