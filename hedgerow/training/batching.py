@@ -65,7 +65,7 @@ def choose_batching(
     chunk, sizes = max(budget // client_bytes, 1), {*batch_sizes, 3}
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
     chain = choice in ("auto", "sparse") and not convolves and chain_of(loop.model, sample[0], sizes)
-    dense = chain and DenseDescent.of(chain, sample[0], layout, objective, loop.others.initial)
+    dense = DenseDescent.of(chain, sample[0], layout, objective, loop.others.initial) if chain else None
     if dense and _agrees(dense, loop, weights, probe):
         # It has little overhead to spread, so on a CPU smaller chunks win.
         return Batching(dense, chunk if sample.is_cuda else max(chunk // 3, 1))

@@ -38,7 +38,7 @@ def block_sequences(model: nn.Module) -> None:
     """Within a model that is no chain, run each `nn.Sequential` that pools as one."""
     for part in model.modules():
         if type(part) is nn.Sequential and "forward" not in vars(part) and any(type(m) is nn.MaxPool2d for m in part):
-            part.forward = Convolutions([Link(_name_of(layer), layer) for layer in part], blocked=True)
+            vars(part)["forward"] = Convolutions([Link(_name_of(layer), layer) for layer in part], blocked=True)
 
 
 def _name_of(layer: nn.Module) -> str:

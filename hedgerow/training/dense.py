@@ -79,7 +79,8 @@ class DenseDescent:
         if type(self.objective) is not Objective or any(len(_keys(link)) != 2 for _, link in linear):
             return []
         rates = {place - 2: _rate(link) for place, link in enumerate(self.links) if link.name == "keyed_dropout"}
-        return [PlainLayer(*(s.key for s in link.named("weight", "bias")), rates.get(k, 0.0)) for k, link in linear]
+        stored = {place: link.named("weight", "bias") for place, link in linear}
+        return [PlainLayer(weight.key, bias.key, rates.get(place, 0.0)) for place, (weight, bias) in stored.items()]
 
     def gains_from_padding(self, batch_size: int, device: torch.device) -> bool:
         small = device.type == "cuda" or batch_size * self.layout.size < _SEPARATE_CALLS_FROM
@@ -109,7 +110,7 @@ class DenseDescent:
         for back in reversed(backward):
             error = back(error)
         for key, initial in self.counters.items() if moved else ():
-            counts = torch._foreach_add([own.get(key, initial) for own in moved], 1)
+            counts = torch._foreach_add([own.get(key, initial) for own in moved], 1)  # pyright: ignore[reportPrivateImportUsage]
             for own, count in zip(moved, counts, strict=True):
                 own[key] = count
         return losses

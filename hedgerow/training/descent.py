@@ -1,5 +1,8 @@
 """Minus the gradient for a cohort of clients at once, for any `nn.Module`."""
 
+# PyTorch documents its `_foreach` functions, in spite of their names.
+# pyright: reportPrivateImportUsage=false
+
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
@@ -70,7 +73,7 @@ class LoopDescent(_AutogradDescent):
         self._tensors = [tensors[slot.key] for slot in layout.slots]
         self._parameters, self._sizes = self._tensors[: len(self.trained)], [t.numel() for t in self._tensors]
         # Copying a large layer in costs as much as using it. Only layers that never write to their weights borrow.
-        readers = [m for m in self.model.modules() if type(m) in (nn.Linear, nn.Embedding)]
+        readers = [m for m in self.model.modules() if type(m) is nn.Linear or type(m) is nn.Embedding]
         large = [m.weight for m in readers if getattr(m, "max_norm", None) is None and m.weight.numel() >= _LENT_FROM]
         self._borrowers = {id(weight) for weight in large if weight.is_cpu}
 
