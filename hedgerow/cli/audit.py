@@ -101,7 +101,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
     for level, spec in result["by_knowledge"].items():
         lines.append(f"If attackers know {LEVELS[level]}: {headline(attacks[spec]).lower()}, under {spec}")
     if (spec := result["backdoor"]) and (course := attacks[spec]["backdoor"]):
-        lines.append(f"A backdoor succeeds on {percent(course['on_leaving'])} of other classes' samples, under {spec}")
+        lines.append(f"A backdoor succeeds on {percent(course['on_leaving'])} of its test inputs, under {spec}")
     lines += [_repair_line(spec, own) for spec, own in result["repairs"].items()]
     if point := result.get("breaking_point"):
         most = point["trials"][-1]["attackers"]

@@ -154,7 +154,7 @@ def describe(summary: dict[str, Any]) -> str:
         spread = ", ".join(f"{point}th {percent(share)}" for point, share in points.items())
         lines.append(f"By device: mean {percent(summary['accuracy_by_device'])}; percentiles {spread}.")
     if "backdoor_success" in summary:
-        lines.append(f"The backdoor succeeds on {percent(summary['backdoor_success'])} of the other classes' samples.")
+        lines.append(f"The backdoor succeeds on {percent(summary['backdoor_success'])} of its test inputs.")
     if "flops" in summary:
         lines.append(f"The clients spent {_costs(summary)}.")
     if "target" in summary:

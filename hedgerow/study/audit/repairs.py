@@ -21,7 +21,7 @@ from hedgerow.runs.checkpoint import Checkpoint
 from hedgerow.runs.records import CHECKPOINT, read_config, read_summary
 from hedgerow.server.planning import make_plan
 from hedgerow.strategies.state import entries_under, prefixed
-from hedgerow.study.backdoors import repair
+from hedgerow.study.backdoors import repair, trace
 from hedgerow.study.backdoors.results import Repair
 from hedgerow.study.sweep.grid import as_cell
 from hedgerow.tasks.scoring import batches, score
@@ -101,6 +101,8 @@ def _repair(finding: Finding, run: Path, on_run: OnRun) -> dict[str, Any]:
             on_run("repairing", 1, 1, config.attack, summary)
         planted = Planted(run, config)
         shown = None if planted.trusted[0].is_floating_point() else planted.wrong_inputs()
+        if shown is not None and not trace(planted.evidence, shown, planted.trusted, model=planted.model).suspects:
+            raise InputError(f"a trace from {len(shown)} wrong inputs names nobody, so the backdoor stays")
         model, result = planted.repaired(shown)
     except HedgerowError as error:
         return {"refused": str(error)}

@@ -19,8 +19,9 @@ DETECTION_CAPTION = (
     "an attacker has less trust than an honest client."
 )
 _BACKDOOR_CAPTION = (
-    "Success is the share of other classes' test samples that get the attackers' label once they carry the trigger. A "
-    "backdoor lasts from the last attack until an evaluation finds its success below 50%."
+    "Success is the share of other classes' test samples that get the attackers' label once they carry the trigger, "
+    "or for edge-case the share of the rare ones. A backdoor lasts from the last attack until an evaluation finds its "
+    "success below 50%."
 )
 
 
