@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 
 BUDGET_BYTES = 2**26
 TURN_SECONDS = 1.0
-_FEWEST_AT_ONCE = 4
+# Thousands of small transfers at once would leave the event loop too far behind to hear their beats.
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 256
 
 
 class Pacer:
@@ -18,7 +19,7 @@ class Pacer:
 
     @asynccontextmanager
     async def turn(self, size: int) -> AsyncIterator[None]:
-        share = min(size, BUDGET_BYTES // _FEWEST_AT_ONCE)
+        share = min(max(size, BUDGET_BYTES // _MOST_AT_ONCE), BUDGET_BYTES // _FEWEST_AT_ONCE)
         async with self._queue:
             while self._used + share > BUDGET_BYTES:
                 self._freed.clear()
