@@ -1,4 +1,4 @@
-"""What any attack's spec may add: when it attacks and answers, that it sees less than the run allows, and a false size."""
+"""What any attack's spec may add: when it attacks and answers, that it sees less than it may, and a false size."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal

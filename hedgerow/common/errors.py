@@ -38,9 +38,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     nearest = get_close_matches(name.lower(), choices, n=1)
     if nearest:
         return UnknownNameError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
-    return UnknownNameError(
-        f"unknown {kind} {name!r}; " + (f"choose from {', '.join(choices)}" if choices else "it has none")
-    )
+    advice = f"choose from {', '.join(choices)}" if choices else "it has none"
+    return UnknownNameError(f"unknown {kind} {name!r}; {'the manual lists them' if len(advice) > 800 else advice}")
 
 
 def excerpt(text: object, limit: int = 200) -> str:

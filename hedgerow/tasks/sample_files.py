@@ -46,7 +46,8 @@ def read_samples(source: str | Path, dataset: Dataset, needs_labels: bool = True
             return _of_folder(path, dataset, needs_labels)
         if names_a_table(source):
             return _of_table(source, dataset, needs_labels)
-        if _is_tabular(dataset):
+        # Trusted samples may be a table's features as arrays.
+        if _is_tabular(dataset) and not needs_labels:
             raise InputError(f"the run was trained on a table, and {source} is not one")
         arrays = read_npz(path)
         inputs, labels = labelled_arrays(arrays, path, needs_labels=needs_labels or "y" in arrays)
