@@ -83,8 +83,13 @@ def test_presets_train_alike_and_without_waiting_for_the_device(preset):
     assert (updates[1].cpu() - updates[0]).norm() < 0.01 * updates[0].norm()
 
 
-@pytest.mark.parametrize("attack", ATTACKS)
-@pytest.mark.parametrize("engine", ["local", "grpc"])
+# Each client process takes seconds to set up the pretend device, so there one attack stands for each kind.
+NETWORKED = list(ATTACKS) if REAL else ["sign-flip", "search", "neurotoxin"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "attack"), [("local", attack) for attack in ATTACKS] + [("grpc", attack) for attack in NETWORKED]
+)
 def test_runs(attack, engine):
     settings = {"attack": attack, "strategy": "centered-clipping", "rounds": 3, "clients": 5, "byzantine": 2}
     run_experiment(Config(**settings, device="cpu"), Path("cpu"))
