@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -110,7 +111,7 @@ def predict(
         raise InputError("predictions are written as CSV; give --out a name that ends in .csv")
     result = _predictor(run, model).of_file(table, keep or [])
     for name in result.select_dtypes(exclude="number"):
-        result[name] = result[name].map({text: _as_text(text) for text in result[name].unique()})
+        result[name] = result[name].map(cache(_as_text))
     # Python writes the same digits as NumPy, in half the time.
     result = result.astype(dict.fromkeys(result.select_dtypes("float64"), object)).rename(columns=_as_text)
     separator = "\t" if out and out.suffix.lower() == ".tsv" else ","

@@ -50,7 +50,7 @@ class Column:
     missing: frozenset[str]
 
     @cached_property
-    def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
+    def _distinct(self) -> tuple[np.ndarray, Any]:
         try:
             return pandas.factorize(self.cells, use_na_sentinel=False)
         except TypeError:  # Parquet can hold lists.
@@ -77,7 +77,7 @@ class Column:
         values[possible] = floats(self.texts[possible])
         return values
 
-    @property
+    @cached_property
     def different(self) -> int:
         return len(self._distinct[1])
 
@@ -173,7 +173,7 @@ class Parsed(Column):
     """The decimal mark that its texts may hold."""
 
     @cached_property
-    def written(self) -> Column:
+    def written(self) -> Column:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Here 7 and 007 differ, as they must in a name or a category."""
         return Column(self.name, self.place, self.lines, self.read_again(), self.missing)
 

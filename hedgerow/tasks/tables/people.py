@@ -155,7 +155,8 @@ def _steps(column: Column) -> np.ndarray:
     if isinstance(column, Parsed):
         return np.where(gaps, np.inf, column.cells) if (gaps := np.isnan(column.cells)).any() else column.cells
     values = floats(text.replace(",", ".") for text in column.texts)
-    values = np.where(np.isnan(values), pandas.util.hash_array(column.texts, categorize=False), values)
+    hashes = pandas.util.hash_array(column.texts, categorize=False)  # pyright: ignore[reportAttributeAccessIssue]
+    values = np.where(np.isnan(values), hashes, values)
     return np.where(column.gaps(), np.inf, values)[column.codes]
 
 
