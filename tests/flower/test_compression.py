@@ -85,7 +85,8 @@ def test_a_node_with_no_model_another_model_or_a_restart_catches_up_in_the_same_
 
 
 @each_api
-def test_sampled_nodes_and_a_server_optimiser(api):
+def test_sampled_nodes_and_a_server_optimiser(api, needs):
+    needs("FedAvgM")
     share = "fraction_train" if api.aggregate == "aggregate_train" else "fraction_fit"
     grid = Counted(compressed(api.app(halve, distance)))
     strategy, model, loss = run(api, grid, 8, "FedAvgM", server_momentum=0.3, fraction_evaluate=0.4, **{share: 0.6})

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -172,10 +173,16 @@ def leak(*_):
     raise ValueError("Ada" + " Lovelace")
 
 
+def run_failing(api, grid):
+    # Flower 1.21's FedAvg raises this when every node fails.
+    with suppress(IndexError):
+        api.run(api.make("FedAvg", START), grid, START)
+
+
 def test_the_text_of_an_exception_stays_on_the_node(api, caplog):
     for app in (api.app(leak), api.app(descend, leak), ClientApp(lambda context: leak())):
         grid = Nodes(private(app, clip=1, noise=1, reveal="loss"), 2)
-        api.run(api.make("FedAvg", START), grid, START)
+        run_failing(api, grid)
         assert grid.errors and all(WITHHELD in error for error in grid.errors)
     assert "Ada Lovelace" in caplog.text
 
@@ -206,7 +213,7 @@ def test_a_status_carries_nothing_out(code):
 
 def test_an_array_whose_shape_counts_the_rows_is_not_sent(api, caplog):
     grid = Nodes(private(api.app(lambda node, arrays: arrays | {"2": np.zeros(40 + node)}), clip=1, noise=1), 2)
-    api.run(api.make("FedAvg", START), grid, START)
+    run_failing(api, grid)
     assert WITHHELD in grid.errors[0] and "a shape has no noise" in caplog.text
 
 
