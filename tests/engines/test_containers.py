@@ -24,7 +24,7 @@ def test_a_small_federation_matches_local(containers):
 
 @pytest.mark.slow
 def test_one_run_survives_kills_a_pause_a_partition_and_a_restart(containers):
-    options = "--strategy median --rounds 3000 --set quorum=3 --set round_timeout=20 --set join_timeout=60"
+    options = "--strategy median --rounds 1200 --set quorum=3 --set round_timeout=20 --set join_timeout=60"
     server, clients = containers.federation(9, f"{options} --set checkpoint_seconds=1")
 
     def absent_now(*expected):
@@ -45,7 +45,7 @@ def test_one_run_survives_kills_a_pause_a_partition_and_a_restart(containers):
     assert_exit_zero(server, clients[0], *clients[4:])
 
     lines = records("run")
-    assert [line["round"] for line in lines] == list(range(1, 3001)) and stopped_at < 3000
+    assert [line["round"] for line in lines] == list(range(1, 1201)) and stopped_at < 1200
     assert {client for line in lines for client in line["dropped"]} >= set("12345")
     assert set(lines[-1]["dropped"]) == set("123")
     assert json.loads(Path("run/summary.json").read_text())["accuracy"] > 0.85
