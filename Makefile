@@ -14,7 +14,9 @@ install: .venv/.installed
 run: install
 	$(BIN)/hedgerow run $(ARGS)
 
+# The tests start hundreds of processes, and each would compile the source where Python is told to keep no bytecode.
 test: install
+	@$(BIN)/python -m compileall -q hedgerow server client strategies attacks
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: install

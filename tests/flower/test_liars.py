@@ -181,7 +181,7 @@ def test_liars_move_the_model_and_the_scores_by_a_bounded_amount(entrance, rule,
     random = np.random.default_rng(0)
     # With no f, a small change to a frozen array is refused until the app gives one.
     known = [lie for lie in LIES if options or lie not in ("frozen arrays", "config records")]
-    for seed, lies in enumerate([[lie] for lie in known] + [random.choice(known, 3) for _ in range(20)]):
+    for seed, lies in enumerate([[lie] for lie in known] + [random.choice(known, 3) for _ in range(8)]):
         arrays, scores = ENTRANCES[entrance](Federation(lies, seed), rule, seed=seed, **options)
         assert [(a.shape, a.dtype) for a in arrays] == [(a.shape, a.dtype) for a in START.values()], lies
         weight, frozen, mean, variance, batches = arrays

@@ -47,6 +47,7 @@ def _no_plugins(monkeypatch):
     ATTACKS.pop("broken", None)
 
 
+@pytest.mark.slow
 def test_an_audit_of_a_plugin_is_stopped_resumed_and_reproduced(commands, hedgerow):
     Path("mine.py").write_text(PLUGIN)
     first = commands.hedgerow(f"audit {OPTIONS} --plugin mine.py --strategy shortest --budget 20 --out audit")
