@@ -66,6 +66,8 @@ def peak_above_idle(clients: int, width: int, rule: str, folder: Path) -> float:
     enroll(folder, clients)
     command = f"-m hedgerow server --address {address} --clients {clients} --strategy {rule} --rounds {ROUNDS}"
     settings = ["--set=model=bench_server:wide", "--set=device=cpu", "--set=f=1", "--set=checkpoint_seconds=0"]
+    # Evidence has a limit of its own.
+    settings.append("--set=evidence=false")
     paths = ["--credentials", folder / "server", "--out", folder / "run"]
     with subprocess.Popen(
         [sys.executable, *command.split(), *settings, *paths],
