@@ -25,8 +25,13 @@ def replay(**changes):
 
 def held_until(opened):
     class Slow(Participant):
+        held = None
+
         def handle(self, kind, arrays, config):
-            assert kind != "train" or opened.acquire(timeout=120)
+            # A client that lacks the model is sent the same round again.
+            if kind == "train" and self.held != config["server-round"]:
+                self.held = config["server-round"]
+                assert opened.acquire(timeout=120)
             return super().handle(kind, arrays, config)
 
     return Slow
