@@ -44,7 +44,7 @@ def test_a_slow_client_holds_up_no_round_evaluation_or_ending_and_a_resumed_run_
         pass
 
     options = "--rounds 10 --strategy trimmed-mean --set f=1 --set wait_for=0.8 --set checkpoint_seconds=0"
-    options += " --set evaluation=clients --set evaluate_every=2 --set compression=auto"
+    options += " --set evaluation=clients --set evaluate_every=2"
     server = site.serve(options)
     clients = [site.join(0, kind=Held), *map(site.join, (1, 2, 3)), site.join(4, kind=held_until(turns))]
     assert gate.reached.wait(120)
