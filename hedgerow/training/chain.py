@@ -1,5 +1,6 @@
 """Recognising a model that only applies one layer after another, by watching what its forward pass calls."""
 
+import gc
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -118,15 +119,19 @@ class _Recorder(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         # A profiler's own hook could not be put back.
-        watches = sys.getprofile() is None
+        watches, collects = sys.getprofile() is None, gc.isenabled()
         with self:
             try:
+                # A finaliser would pass for the model's own code, and so chance would choose the rounding.
+                gc.disable()
                 if watches:
                     sys.setprofile(self._on_call)
                 yield
             finally:
                 if watches:
                     sys.setprofile(None)
+                if collects:
+                    gc.enable()
 
     def _on_call(self, frame: FrameType, event: str, called: Any) -> None:
         """Notices the user's code printing, waiting, drawing a number or calling another library."""

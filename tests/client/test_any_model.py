@@ -1,6 +1,7 @@
 """Each fast way to train, against a plain loop with torch.optim, on models written in many ways."""
 
 import copy
+import gc
 import random
 import time
 
@@ -15,6 +16,7 @@ from hedgerow.experiment.config import Training
 from hedgerow.models.objectives import Regression
 from hedgerow.tasks import Digits, Samples
 from hedgerow.training import batching
+from hedgerow.training.chain import chain_of
 from hedgerow.training.convolutions import HAS_BLOCKS, Convolutions
 from hedgerow.training.dense import DenseDescent
 from hedgerow.training.descent import LoopDescent, VmapDescent
@@ -198,3 +200,17 @@ def test_each_client_keeps_its_own_memory_when_the_cohort_is_reordered():
         losses = client.train(weights, 1, 0.05, out := torch.empty_like(memory), Carried(memory=memory))
         results.append((losses, out, memory))
     torch.testing.assert_close(*results)
+
+
+def test_garbage_collected_during_the_watched_pass_does_not_change_how_a_model_trains():
+    def finaliser(phase, details):
+        time.monotonic()
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(finaliser)
+    gc.set_threshold(1)
+    try:
+        assert chain_of(nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2)), torch.zeros(4), [2]) is not None
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(finaliser)
