@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from hedgerow.common.errors import InputError, excerpt
 from hedgerow.tasks.description import MAX_CLASSES, Description
-from hedgerow.tasks.tables.schema import Schema, read_json
+from hedgerow.tasks.tables.schema import Schema, read_json, without_version
 from hedgerow.tasks.tables.spelling import fold, whole_number
 
 # A table's schema is version 1, so a release that knows only those says that it is too old.
@@ -72,11 +72,7 @@ class SampleSchema(BaseModel):
         """Validate `values`, with an error that names the first wrong one."""
         if not isinstance(values, dict):
             raise InputError(f"{origin} must be a JSON object")
-        values = dict(values)
-        if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(
-                f"{origin} has format version {excerpt(version, 20)}, and this Hedgerow reads {FORMAT_VERSION}"
-            )
+        values = without_version(values, FORMAT_VERSION, origin)
         try:
             return cls.model_validate(values)
         except ValidationError as error:

@@ -184,15 +184,19 @@ class Schema(_Part):
         """Validate `values`, with an error that names the first wrong one."""
         if not isinstance(values, dict):
             raise InputError(f'{origin} must be a JSON object with "label" and "columns"')
-        values = dict(values)
-        if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(
-                f"{origin} has format version {excerpt(version, 20)}, and this Hedgerow reads {FORMAT_VERSION}"
-            )
+        values = without_version(values, FORMAT_VERSION, origin)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             raise InputError(f"{origin}: {excerpt(_explain(error, values), 300)}") from None
+
+
+def without_version(values: dict[str, Any], readable: int, origin: object) -> dict[str, Any]:
+    """A schema that was written by hand may state no version."""
+    values = dict(values)
+    if (version := values.pop("format_version", readable)) != readable:
+        raise InputError(f"{origin} has format version {excerpt(version, 20)}, and this Hedgerow reads {readable}")
+    return values
 
 
 def width(column: Number | Date | Category) -> int:
